@@ -1,0 +1,1 @@
+"""Stretto: a fast, exact inference engine and server."""

@@ -1,0 +1,90 @@
+"""What a user chooses at start-up. A flag and its field here are the same word."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from stretto.errors import ConfigError
+
+Quantization = Literal["q8", "q4"]
+KVCacheDtype = Literal["f16", "f32"]
+PolicyName = Literal["max-utilization", "no-evict"]
+Device = Literal["auto", "cpu", "torch"]
+
+_MAX_THREADS = 1024
+_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def parse_bytes(size: int | str) -> int:
+    """Reads a count of bytes, such as `1048576`, `"512MB"` or `"1.5GiB"`."""
+    match = _SIZE.fullmatch(str(size))
+    if match is None:
+        raise ConfigError(f"{size!r} is not a size. Write it like 512MiB or 2GiB.")
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(float(number) * (1024 if binary else 1000) ** power)
+
+
+def format_bytes(count: int) -> str:
+    """Writes a count of bytes for a person to read."""
+    for power, unit in ((3, "GiB"), (2, "MiB"), (1, "KiB")):
+        if count >= 1024**power:
+            return f"{count / 1024**power:.1f} {unit}"
+    return f"{count} B"
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """`None` leaves a choice to the engine, which sizes it from the model and the machine."""
+
+    model: str
+    quantize: Quantization | None = None
+    threads: int | None = None
+    cache_memory: int | str | None = None
+    kv_cache_dtype: KVCacheDtype = "f16"
+    max_model_len: int | None = None
+    max_num_seqs: int = 128
+    max_num_batched_tokens: int = 512
+    enable_prefix_caching: bool = True
+    policy: PolicyName = "max-utilization"
+    logits_processors: Sequence[Any] = ()  # classes, or "module:Class" strings
+    device: Device = "auto"
+    revision: str | None = None
+    chat_template: str | None = None  # a file's path, or the template itself
+    trust_control_tokens: bool = False
+
+    def __post_init__(self) -> None:
+        self._check_choice("quantize", (*get_args(Quantization), None))
+        self._check_choice("kv_cache_dtype", get_args(KVCacheDtype))
+        self._check_choice("policy", get_args(PolicyName))
+        self._check_choice("device", get_args(Device))
+        self._check_count("max_num_seqs")
+        self._check_count("max_num_batched_tokens")
+        if self.max_model_len is not None:
+            self._check_count("max_model_len")
+        if self.threads is not None:
+            self._check_count("threads")
+            if self.threads > _MAX_THREADS:
+                raise ConfigError(f"threads must be at most {_MAX_THREADS}, not {self.threads}.")
+        if self.cache_bytes == 0:
+            raise ConfigError(f"cache_memory must be above zero, not {self.cache_memory!r}.")
+        if isinstance(self.logits_processors, str | type):
+            raise ConfigError(
+                f"logits_processors must be a list: write [{self.logits_processors!r}]."
+            )
+
+    @property
+    def cache_bytes(self) -> int | None:
+        return None if self.cache_memory is None else parse_bytes(self.cache_memory)
+
+    def _check_choice(self, name: str, choices: tuple[str | None, ...]) -> None:
+        value = getattr(self, name)
+        if value not in choices:
+            names = ", ".join(choice for choice in choices if choice)
+            raise ConfigError(f"{name} must be one of {names}, not {value!r}.")
+
+    def _check_count(self, name: str) -> None:
+        value = getattr(self, name)
+        if type(value) is not int or value < 1:
+            raise ConfigError(f"{name} must be a whole number of at least 1, not {value!r}.")

@@ -1,0 +1,59 @@
+"""What goes into the engine and what comes out. All of it can cross to another process."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from stretto.outputs import FinishReason
+from stretto.params import SamplingParams
+
+
+@dataclass(frozen=True)
+class Request:
+    """A request that the front has checked: its ids are in the vocabulary, and it fits the context.
+
+    `params` is resolved, as `SamplingParams` describes. The engine knows no text: stop strings are
+    the front's job, and `bad_words` arrive as `bad_word_ids`.
+    """
+
+    request_id: str
+    prompt_token_ids: list[int]
+    params: SamplingParams
+    priority: int = 0  # lower goes first
+    bad_word_ids: list[list[int]] = field(default_factory=list)
+    cache_salt: str | None = None
+
+
+class TokenScore(NamedTuple):
+    """A token's logprob under the raw logits, beside the likeliest tokens, best first."""
+
+    token_id: int
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Update(NamedTuple):
+    """What one step did for one choice of a request. A step that only read a prompt sends none."""
+
+    request_id: str
+    choice: int
+    token_ids: list[int]  # new ones; the last is the stop token if `finish_reason` is "stop"
+    scores: list[TokenScore] | None  # one for each new token, if `logprobs` was asked for
+    # For prompt positions 1 and up, whole, in choice 0's first update.
+    prompt_scores: list[TokenScore] | None
+    finish_reason: FinishReason | None
+    error: str | None
+    started_at_s: float  # `time.monotonic()` when its first step was planned
+    prefill_tokens: int  # these three are totals so far
+    cached_tokens: int
+    pauses: int
+
+
+class StepResult(NamedTuple):
+    """Everything that one landed step has to tell the front."""
+
+    updates: list[Update]
+    landed_at_s: float  # `time.monotonic()`
+    multimodal_outputs: dict[str, dict[str, Any]] | None = None  # by request id, then modality
+    kv_extracted_req_ids: list[str] | None = None

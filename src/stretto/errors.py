@@ -1,0 +1,26 @@
+"""The errors that Stretto raises on purpose. Each message says what was wrong and what to do."""
+
+
+class StrettoError(Exception):
+    """The base of every error whose message is meant for users, without a traceback."""
+
+
+class ConfigError(StrettoError, ValueError):
+    """A flag or keyword argument cannot be honoured."""
+
+
+class ModelError(StrettoError):
+    """A model cannot be found, read or run."""
+
+
+class EngineError(StrettoError):
+    """The engine has stopped, or could not start."""
+
+
+class RequestError(StrettoError, ValueError):
+    """One request is refused. `param` names the field at fault and `code` the kind of fault."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code

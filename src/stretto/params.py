@@ -1,0 +1,148 @@
+"""How one request wants its tokens chosen, under vLLM's names."""
+
+import enum
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any
+
+from stretto.errors import RequestError
+
+GREEDY_BELOW = 1e-5  # a lower temperature is greedy
+MAX_CHOICES = 128
+MAX_LOGPROBS = 100
+
+
+class RequestOutputKind(enum.Enum):
+    """What each output of a stream holds."""
+
+    CUMULATIVE = 0  # everything so far
+    DELTA = 1  # only what is new
+    FINAL_ONLY = 2  # one output, at the end
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """A field left as `None` comes from the model's generation config, or has no effect.
+
+    The engine, and so every logits processor, sees a resolved copy: `temperature`, `top_k`,
+    `top_p`, `min_p`, `repetition_penalty`, `seed` and `max_tokens` are set, and `stop_token_ids`
+    also holds the model's end tokens unless `ignore_eos` is true.
+    """
+
+    n: int = 1
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = field(default_factory=list)
+    stop_token_ids: list[int] | None = field(default_factory=list)
+    min_tokens: int = 0
+    max_tokens: int | None = None
+    ignore_eos: bool = False
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = field(default_factory=list)
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    extra_args: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        # Values become plain Python ones and containers are copied, so that a request can cross
+        # to another process and cannot change under the engine.
+        for name, (kind, low, high, optional) in _NUMBERS.items():
+            value = getattr(self, name)
+            if value is not None or not optional:
+                self._set(name, _number(name, value, kind, low, high))
+        for name in ("stop", "bad_words"):
+            self._set(name, _texts(name, getattr(self, name)))
+        self._set("stop_token_ids", _token_ids("stop_token_ids", self.stop_token_ids))
+        if self.allowed_token_ids is not None:
+            self._set("allowed_token_ids", _token_ids("allowed_token_ids", self.allowed_token_ids))
+            if not self.allowed_token_ids:
+                raise _refuse("allowed_token_ids", "hold at least one id", [])
+        self._set("logit_bias", _biases(self.logit_bias))
+        for name in ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output"):
+            if not isinstance(getattr(self, name), bool):
+                raise _refuse(name, "be true or false", getattr(self, name))
+        if not isinstance(self.output_kind, RequestOutputKind):
+            raise _refuse("output_kind", "be a RequestOutputKind", self.output_kind)
+        if not isinstance(self.extra_args, dict | None):
+            raise _refuse("extra_args", "be a dict", self.extra_args)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise _refuse("min_tokens", f"not exceed max_tokens ({self.max_tokens})", self.min_tokens)
+
+    def _set(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+
+
+_INT64_MAX = 2**63 - 1
+# name: (type, lowest, highest, may be None). The bounds on floats keep every logit finite.
+_NUMBERS: dict[str, tuple[type, float, float, bool]] = {
+    "n": (int, 1, MAX_CHOICES, False),
+    "temperature": (float, 0, 1e6, True),
+    "top_k": (int, -1, _INT64_MAX, True),
+    "top_p": (float, 0, 1, True),
+    "min_p": (float, 0, 1, True),
+    "presence_penalty": (float, -2, 2, False),
+    "frequency_penalty": (float, -2, 2, False),
+    "repetition_penalty": (float, 1e-6, 1e6, True),
+    "seed": (int, -(2**63), 2**64 - 1, True),
+    "min_tokens": (int, 0, _INT64_MAX, False),
+    "max_tokens": (int, 0, _INT64_MAX, True),
+    "logprobs": (int, 0, MAX_LOGPROBS, True),
+    "prompt_logprobs": (int, 0, MAX_LOGPROBS, True),
+}
+
+
+def _refuse(name: str, rule: str, value: object) -> RequestError:
+    return RequestError(f"{name} must {rule}, but is {value!r:.80}.", param=name)
+
+
+def _number(name: str, value: Any, kind: type, low: float, high: float) -> Any:
+    if isinstance(value, bool) or not isinstance(value, Integral if kind is int else Real):
+        raise _refuse(name, "be a whole number" if kind is int else "be a number", value)
+    number: Any = value
+    if not low <= number <= high:
+        if high == _INT64_MAX and number < low:
+            raise _refuse(name, f"be at least {low}", value)
+        raise _refuse(name, f"be between {low} and {high}", value)
+    return kind(value)
+
+
+def _items(name: str, values: Any) -> list[Any]:
+    if values is None:
+        return []
+    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+        raise _refuse(name, "be a list", values)
+    return list(values)
+
+
+def _texts(name: str, values: Any) -> list[str]:
+    texts = [values] if isinstance(values, str) else _items(name, values)
+    if not all(isinstance(text, str) for text in texts):
+        raise _refuse(name, "be a string or a list of strings", values)
+    return [text for text in texts if text]
+
+
+def _token_ids(name: str, values: Any) -> list[int]:
+    return [_number(name, value, int, 0, _INT64_MAX) for value in _items(name, values)]
+
+
+def _biases(biases: Any) -> dict[int, float] | None:
+    if biases is None:
+        return None
+    if not isinstance(biases, Mapping):
+        raise _refuse("logit_bias", "map token ids to numbers", biases)
+    token_ids = _token_ids("logit_bias", list(biases))
+    # As in vLLM and OpenAI's API, a bias is held to ±100.
+    values = [_number("logit_bias", v, float, -math.inf, math.inf) for v in biases.values()]
+    return {t: min(max(v, -100.0), 100.0) for t, v in zip(token_ids, values, strict=True)} or None

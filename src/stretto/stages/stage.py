@@ -1,0 +1,63 @@
+"""The interface between a worker and the stages that it hosts."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from stretto.engine.request import Request, StepResult
+
+
+@dataclass(frozen=True)
+class StageInfo:
+    """What the front must know about a loaded stage."""
+
+    vocab_size: int  # the width of the logits, which may exceed the tokenizer's vocabulary
+    max_model_len: int  # prompt and output together
+    system_fingerprint: str  # changes with anything that the output's bits depend on
+    backend: str  # for people, such as "native avx2"
+    threads: int
+    weight_bytes: int
+    cache_bytes: int
+
+
+@dataclass(frozen=True)
+class StageStats:
+    """A stage's present load, in sequences, and its totals since it started."""
+
+    queued: int
+    running: int
+    paused: int
+    cache_held_bytes: int  # held by requests; 0 when none is open
+    cache_idle_bytes: int  # kept only for prefix hits
+    steps: int
+    pauses: int
+    step_s: float  # spent in `launch` and `land`
+    compute_s: float  # the part of `step_s` spent inside the back end's kernels
+
+
+class Stage(Protocol):
+    """Driven from one thread: `launch`, then any other calls, then `land`.
+
+    An id that the stage does not know, such as that of a finished request, is ignored.
+    """
+
+    @property
+    def info(self) -> StageInfo: ...
+
+    def add(self, request: Request) -> None:
+        """Queues a request. No open request may have its id."""
+
+    def launch(self) -> bool:
+        """Starts a step. False means that there is nothing to do until the next call or landing."""
+
+    def land(self) -> StepResult:
+        """Finishes the oldest launched step. A request's own failure is an update, never raised."""
+
+    def pause(self, request_id: str) -> None:
+        """Gives back the request's memory, and leaves it out of steps until `resume`."""
+
+    def resume(self, request_id: str) -> None: ...
+
+    def abort(self, request_id: str, choice: int | None = None) -> None:
+        """Cancels a request, or one of its choices. No further update is sent for it."""
+
+    def stats(self) -> StageStats: ...
