@@ -1,0 +1,1 @@
+"""Measures Stretto beside its peers. Run the modules from the repository root."""
