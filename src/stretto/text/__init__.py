@@ -1,0 +1,1 @@
+"""Turns text and chats into tokens, and tokens back into text."""

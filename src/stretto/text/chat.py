@@ -1,0 +1,187 @@
+"""Turns a chat into a prompt, with the model's own template."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from stretto.errors import ConfigError, ModelError, RequestError
+from stretto.text.control import ControlGuard, new_mark
+from stretto.text.habits import Habits
+from stretto.text.messages import Message, map_strings, read_messages
+from stretto.text.templates import DEFAULT, TOOL_USE, find_templates, read_override
+from stretto.text.tokenizer import Tokenizer, well_formed
+
+_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+_UNSET = {"tools": None, "documents": None, "add_generation_prompt": False}
+
+
+class ChatTemplate:
+    """Safe to share between threads."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        sources: Mapping[str, str],
+        trust_control_tokens: bool = False,
+        why_none: str = "This model has no chat template.",
+    ) -> None:
+        """Compiles `sources`, the templates by name. Without one, chats get `why_none`."""
+        self._templates = {
+            name: _Template(source, tokenizer, trust_control_tokens)
+            for name, source in sources.items()
+            if name in (DEFAULT, TOOL_USE)
+        }
+        self._why_none = why_none
+
+    @classmethod
+    def load(
+        cls,
+        folder: Path,
+        tokenizer: Tokenizer,
+        override: str | None = None,
+        trust_control_tokens: bool = False,
+    ) -> Self:
+        """A model whose own template is missing or broken still loads, and serves raw prompts."""
+        try:
+            sources = find_templates(folder) if override is None else read_override(override)
+            return cls(tokenizer, sources, trust_control_tokens)
+        except ModelError as error:
+            if override is not None:
+                raise ConfigError(f"--chat-template cannot be used. {error}") from error
+            return cls(tokenizer, {}, why_none=f"This model's chat template is broken. {error}")
+
+    def encode(
+        self,
+        messages: object,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: object = None,
+        chat_template_kwargs: object = None,
+    ) -> tuple[str, list[int]]:
+        """Checks the arguments, and returns the prompt's text and its token ids.
+
+        `continue_final_message` ends the prompt with that message's last character, whatever
+        `add_generation_prompt` says.
+        """
+        chat = read_messages(messages)
+        tool_list = _read_tools(tools)
+        variables = _read_variables(chat_template_kwargs)
+        template = self._choose(has_tools=tool_list is not None)
+        variables["tools"] = tool_list
+        variables["add_generation_prompt"] = add_generation_prompt and not continue_final_message
+        return template.encode(chat, variables, continue_final_message)
+
+    def _choose(self, has_tools: bool) -> "_Template":
+        name = TOOL_USE if has_tools and TOOL_USE in self._templates else DEFAULT
+        if name not in self._templates:
+            raise RequestError(
+                f"{self._why_none} Give one with --chat-template, or send a raw prompt.",
+                param="messages",
+            )
+        if has_tools and not self._templates[name].takes_tools:
+            raise RequestError(
+                "This model's chat template has no place for tools. Leave them out, or give a "
+                "template that has with --chat-template.",
+                param="tools",
+            )
+        return self._templates[name]
+
+
+class _Template:
+    """One compiled template, with what it expects and the tokens that it keeps for itself."""
+
+    def __init__(self, source: str, tokenizer: Tokenizer, trust_control_tokens: bool) -> None:
+        from jinja2 import TemplateSyntaxError
+
+        from stretto.text.jinja import compile_template
+
+        try:
+            self._template, names = compile_template(source)
+        except (TemplateSyntaxError, SyntaxError) as error:
+            raise ModelError(f"Line {error.lineno} is not valid Jinja ({error}).") from error
+        self.takes_tools = "tools" in names
+        self._named_tokens = tokenizer.named_tokens
+        self._habits = Habits.probe(source, self._render)
+        control_ids = () if trust_control_tokens else self._control_ids(tokenizer)
+        self._guard = ControlGuard(tokenizer, control_ids)
+        self._end_mark = new_mark()
+
+    def encode(
+        self, chat: list[Message], variables: dict[str, Any], continues: bool
+    ) -> tuple[str, list[int]]:
+        chat = self._marked(chat, "messages")
+        chat = self._habits.fit(self._with_end_mark(chat) if continues else chat)
+        variables = {
+            name: self._marked(value, "tools" if name == "tools" else "chat_template_kwargs")
+            for name, value in variables.items()
+        }
+        try:
+            text = well_formed(self._render(chat, variables))
+        except Exception as error:  # a template is a program, and can fail in any way
+            reason = well_formed(self._guard.unmark(str(error))).replace(self._end_mark, "")
+            raise RequestError(
+                f"The model's chat template refused these messages: {reason:.500}", param="messages"
+            ) from error
+        if continues:
+            text, found, _ = text.rpartition(self._end_mark)
+            if not found:
+                raise _cannot_continue("the chat template leaves out the last message's text")
+            text = text.replace(self._end_mark, "")
+        return self._guard.encode(text)
+
+    def _render(self, chat: list[Message], variables: Mapping[str, Any] | None = None) -> str:
+        return self._template.render(
+            {**_UNSET, **self._named_tokens, **(variables or {}), "messages": chat}
+        )
+
+    def _marked(self, value: Any, param: str) -> Any:
+        return map_strings(value, lambda text: self._guard.mark(well_formed(text)), param)
+
+    def _with_end_mark(self, chat: list[Message]) -> list[Message]:
+        """The mark shows where to cut, and keeps a template from trimming the space before it."""
+        *earlier, last = chat
+        if "tool_calls" in last:
+            raise _cannot_continue("the last message has tool calls")
+        return [*earlier, last | {"content": last["content"] + self._end_mark}]
+
+    def _control_ids(self, tokenizer: Tokenizer) -> frozenset[int]:
+        """The special tokens, and any turn markers that the vocabulary does not flag as such."""
+        chat = [{"role": role, "content": "."} for role in ("user", "assistant", "user")]
+        frame = self._habits.attempt(self._render, chat) or ""
+        return tokenizer.special_token_ids | {
+            token_id
+            for token_id, token in tokenizer.added_tokens.items()
+            if token.content.startswith(("<", "["))
+            and token.content in frame
+            and "think" not in token.content  # templates look for these in an assistant's text
+        }
+
+
+def _cannot_continue(reason: str) -> RequestError:
+    return RequestError(
+        f"continue_final_message cannot be honoured, because {reason}. Leave it out.",
+        param="continue_final_message",
+    )
+
+
+def _read_tools(tools: object) -> list[Any] | None:
+    if tools is None:
+        return None
+    if not isinstance(tools, list | tuple) or not all(isinstance(t, Mapping) for t in tools):
+        raise RequestError(f"tools must be a list of objects, but is {tools!r:.80}.", param="tools")
+    return list(tools) or None
+
+
+def _read_variables(kwargs: object) -> dict[str, Any]:
+    param = "chat_template_kwargs"
+    if kwargs is None:
+        return {}
+    if not isinstance(kwargs, Mapping):
+        raise RequestError(f"{param} must be an object, but is {kwargs!r:.80}.", param=param)
+    for name in _OWN_VARIABLES:
+        if name in kwargs:
+            raise RequestError(
+                f"{param} may not set {name}. Send it as its own field.", param=param
+            )
+    return dict(kwargs)

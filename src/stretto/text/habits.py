@@ -1,0 +1,156 @@
+"""Finds what a chat template can render by trying it, and fits messages to that.
+
+Templates meet a message that they do not expect by raising, by dropping it or by moving it, and
+their source does not say which.
+"""
+
+import itertools
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+from stretto.text.messages import Message
+
+Render = Callable[[list[Message]], str]
+
+_SYSTEM_ROLES = ("system", "developer")
+_PROBE_WORD = re.compile(r"probe\d")
+_CALL_ID = "call00001"  # Mistral's templates insist on nine letters and digits
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What one template expects. With the defaults, messages reach it as they are."""
+
+    wants_parts: bool = False  # content as a list, never a string
+    knows_developer: bool = True
+    shows_first_system: bool = True
+    shows_later_systems: bool = True  # each in its place
+    shows_calls: bool = True
+    wants_null_content: bool = False  # beside calls
+    wants_string_arguments: bool = False
+    shows_results: bool = True
+
+    @classmethod
+    def probe(cls, source: str, render: Render) -> Self:
+        habits = cls(knows_developer=re.search(r"""['"]developer['"]""", source) is not None)
+        if not habits._shows(render, _chat("user")):
+            habits = replace(habits, wants_parts=True)
+            if not habits._shows(render, _chat("user")):
+                return cls(knows_developer=habits.knows_developer)
+
+        # A template that refuses system messages outright is left to say so.
+        first = habits.attempt(render, _chat("system", "user"))
+        later = _chat("system", "system", "user", "assistant", "system", "user")
+        habits = replace(
+            habits,
+            shows_first_system=first is None or "probe0" in first,
+            shows_later_systems=habits._shows(render, later),
+        )._probe_calls(render)
+        result = habits.attempt(render, _tool_chat())
+        return replace(habits, shows_results=result is not None and "probe3" in result)
+
+    def fit(self, messages: list[Message]) -> list[Message]:
+        """Rewrites `messages` so that the template shows all of their text."""
+        if not self.knows_developer:
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        messages = [self._fit_calls(m) if "tool_calls" in m else m for m in messages]
+        if not self.shows_later_systems:
+            leading = list(itertools.takewhile(lambda m: m["role"] in _SYSTEM_ROLES, messages))
+            rest = messages[len(leading) :]
+            if leading and self.shows_first_system:
+                messages = [_join(leading), *_give_to_user(rest, _SYSTEM_ROLES)]
+            else:
+                messages = _give_to_user(messages, _SYSTEM_ROLES)
+        if not self.shows_results:
+            messages = _give_to_user(messages, ("tool",))
+        if self.wants_parts:
+            messages = [
+                m | {"content": [{"type": "text", "text": m["content"]}]} if m["content"] else m
+                for m in messages
+            ]
+        return messages
+
+    def attempt(self, render: Render, messages: list[Message]) -> str | None:
+        """The rendered chat, or `None` if the template raises."""
+        try:
+            return render(self.fit(messages))
+        except Exception:  # a template is a program, and can fail in any way
+            return None
+
+    def _shows(self, render: Render, chat: list[Message]) -> bool:
+        text = self.attempt(render, chat) or ""
+        in_order = _PROBE_WORD.findall(text) == [message["content"] for message in chat]
+        return in_order and not _has_python_repr(text)
+
+    def _probe_calls(self, render: Render) -> Self:
+        for null_content, string_arguments in itertools.product((False, True), repeat=2):
+            habits = replace(
+                self, wants_null_content=null_content, wants_string_arguments=string_arguments
+            )
+            text = habits.attempt(render, _tool_chat()[:2]) or ""
+            if "probe1" in text and "probe2" in text and not _has_python_repr(text):
+                return habits
+        return replace(self, shows_calls=False)
+
+    def _fit_calls(self, message: Message) -> Message:
+        message = dict(message)
+        if not self.shows_calls:
+            calls = [_json(call["function"]) for call in message.pop("tool_calls")]
+            message["content"] = "\n".join(filter(None, [message["content"], *calls]))
+            return message
+        if self.wants_null_content:
+            message["content"] = message["content"] or None
+        if self.wants_string_arguments:
+            message["tool_calls"] = [
+                call | {"function": function | {"arguments": _json(function["arguments"])}}
+                for call in message["tool_calls"]
+                for function in [call["function"]]
+            ]
+        return message
+
+
+def _give_to_user(messages: list[Message], roles: tuple[str, ...]) -> list[Message]:
+    """Moves the text of messages with `roles` into the user's turn at the same place.
+
+    Turns still alternate, and the text before that place is unchanged, so it stays cached.
+    """
+    fitted: list[Message] = []
+    for is_users, group in itertools.groupby(messages, lambda m: m["role"] in ("user", *roles)):
+        run = list(group)
+        if not is_users or all(message["role"] == "user" for message in run):
+            fitted += run
+        elif fitted and fitted[-1]["role"] == "tool" and all(m["role"] in roles for m in run):
+            fitted[-1] = _join([fitted[-1], *run])  # strict templates allow no user turn here
+        else:
+            fitted.append({"role": "user", "content": _join(run)["content"]})
+    return fitted
+
+
+def _join(messages: list[Message]) -> Message:
+    return messages[0] | {"content": "\n\n".join(message["content"] for message in messages)}
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _has_python_repr(text: str) -> bool:
+    """Whether the template printed a dict or a list where it expected a string."""
+    return re.search(r": 'probe\d'", text) is not None
+
+
+def _chat(*roles: str) -> list[Message]:
+    return [{"role": role, "content": f"probe{i}"} for i, role in enumerate(roles)]
+
+
+def _tool_chat() -> list[Message]:
+    function = {"name": "probe1", "arguments": {"key": "probe2"}}
+    call = {"id": _CALL_ID, "type": "function", "function": function}
+    return [
+        *_chat("user"),
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "probe3", "tool_call_id": _CALL_ID, "name": "probe1"},
+    ]
