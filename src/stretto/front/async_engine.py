@@ -1,0 +1,179 @@
+"""Runs many clients' requests on a stage in another process, from one event loop."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from typing import Protocol, Self
+
+from stretto.engine.request import Request, StepResult
+from stretto.errors import EngineError
+from stretto.front.intake import Intake
+from stretto.front.open_request import OpenRequest
+from stretto.params import RequestOutputKind
+from stretto.stages.stage import StageStats
+
+
+class StageLink(Protocol):
+    """A stage that runs by itself elsewhere. None of these calls blocks."""
+
+    def listen(self, on_step: Callable[[StepResult], None], on_end: Callable[[str], None]) -> None:
+        """Has the running loop report each step, and the reason once the stage is gone."""
+
+    def add(self, request: Request) -> None:
+        """Raises `RequestError` if the request cannot be sent."""
+
+    def abort(self, request_id: str, choice: int | None = None) -> None: ...
+
+    def pause(self, request_id: str) -> None: ...
+
+    def resume(self, request_id: str) -> None: ...
+
+    async def stats(self) -> StageStats: ...
+
+    def close(self) -> None: ...
+
+
+class Submission:
+    """The requests of one call, one for each prompt. Leaving its `with` block cancels them."""
+
+    def __init__(self, client_id: str, cancel: Callable[["Submission"], None]) -> None:
+        self.client_id = client_id
+        self.requests: list[OpenRequest] = []
+        # These two remember a call that came while the prompts were still being tokenised.
+        self.paused = False
+        self.cancelled = False
+        self._cancel = cancel
+        self._changed = asyncio.Event()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    @property
+    def finished(self) -> bool:
+        return all(request.record.finished for request in self.requests)
+
+    async def changed(self) -> None:
+        """Waits for news. It gathers in the records, so a slow reader costs no queue."""
+        await self._changed.wait()
+        self._changed.clear()
+
+    def notify(self) -> None:
+        self._changed.set()
+
+    def cancel(self) -> None:
+        self._cancel(self)
+
+
+class AsyncEngine:
+    """Routes each update to the submission that waits for it."""
+
+    def __init__(self, stage: StageLink, intake: Intake) -> None:
+        self.intake = intake
+        self.failure: str | None = None  # why it takes no more requests
+        self._stage = stage
+        self._submissions: set[Submission] = set()
+        self._in_stage: dict[str, tuple[OpenRequest, Submission]] = {}
+
+    def attach(self) -> None:
+        """Starts following the stage on the running loop. Calling it again does no harm."""
+        self._stage.listen(self._on_step, self._on_end)
+
+    async def submit(self, client_id: str, prepare: Callable[[], list[OpenRequest]]) -> Submission:
+        """Queues all of the requests that `prepare` makes, or raises and queues none.
+
+        `prepare` runs on another thread, because tokenising a long prompt would stall every stream.
+        """
+        self.attach()
+        submission = Submission(client_id, self._cancel)
+        self._submissions.add(submission)
+        try:
+            submission.requests = await asyncio.to_thread(prepare)
+            self._start(submission)
+        except BaseException:
+            self._cancel(submission)
+            raise
+        return submission
+
+    def abort(self, client_id: str) -> None:
+        for submission in self._named(client_id):
+            self._cancel(submission)
+
+    def pause(self, client_id: str) -> None:
+        for submission in self._named(client_id):
+            self._set_paused(submission, True)
+
+    def resume(self, client_id: str) -> None:
+        for submission in self._named(client_id):
+            self._set_paused(submission, False)
+
+    async def stats(self) -> StageStats:
+        self.attach()
+        return await self._stage.stats()
+
+    def shutdown(self) -> None:
+        """Stops the stage. Open requests fail."""
+        self._on_end("The engine was shut down.")
+        self._stage.close()
+
+    def _start(self, submission: Submission) -> None:
+        if self.failure is not None:
+            raise EngineError(self.failure)
+        if submission.cancelled:
+            self._cancel(submission)
+            return
+        for request in submission.requests:
+            self._stage.add(request.record.request)
+            self._in_stage[request.record.request.request_id] = (request, submission)
+        if submission.paused:
+            self._set_paused(submission, True)
+
+    def _cancel(self, submission: Submission) -> None:
+        submission.cancelled = True
+        self._submissions.discard(submission)
+        for request_id, request in _unfinished(submission):
+            if self._in_stage.pop(request_id, None):
+                self._stage.abort(request_id)
+            request.end()
+        submission.notify()
+
+    def _set_paused(self, submission: Submission, paused: bool) -> None:
+        submission.paused = paused
+        for request_id, request in _unfinished(submission):
+            if request.record.paused != paused:
+                request.record.paused = paused
+                (self._stage.pause if paused else self._stage.resume)(request_id)
+                if paused and _is_streamed(request):
+                    submission.notify()
+
+    def _named(self, client_id: str) -> list[Submission]:
+        return [each for each in self._submissions if each.client_id == client_id]
+
+    def _on_step(self, result: StepResult) -> None:
+        for update in result.updates:
+            if entry := self._in_stage.get(update.request_id):
+                request, submission = entry
+                request.apply(update, result.landed_at_s, self._stage.abort)
+                if request.record.finished:
+                    del self._in_stage[update.request_id]
+                    submission.notify()
+                elif _is_streamed(request):
+                    submission.notify()
+
+    def _on_end(self, reason: str) -> None:
+        self.failure = self.failure or reason
+        for request, submission in self._in_stage.values():
+            request.end(self.failure)
+            submission.notify()
+        self._in_stage.clear()
+
+
+def _unfinished(submission: Submission) -> Iterator[tuple[str, OpenRequest]]:
+    for request in submission.requests:
+        if not request.record.finished:
+            yield request.record.request.request_id, request
+
+
+def _is_streamed(request: OpenRequest) -> bool:
+    return request.record.request.params.output_kind is not RequestOutputKind.FINAL_ONLY

@@ -1,0 +1,163 @@
+"""Turns a prompt into a request that the engine can trust, or refuses it."""
+
+import dataclasses
+import secrets
+import time
+import uuid
+from collections.abc import Collection, Sequence
+from typing import Protocol, TypeVar
+
+from stretto.engine.request import Request
+from stretto.errors import RequestError
+from stretto.front.codec import Codec
+from stretto.front.open_request import OpenRequest
+from stretto.front.prompts import ChatPrompt, RawPrompt
+from stretto.front.record import ChoiceRecord, RequestRecord
+from stretto.params import SamplingParams
+from stretto.stages.stage import StageInfo
+from stretto.text.tokenizer import well_formed
+
+_T = TypeVar("_T")
+
+_SEED_BITS = 31  # exact in every JSON client, even one that reads integers as int32
+
+
+class ParamsValidator(Protocol):
+    """The side of a logits processor's class that the front sees."""
+
+    def validate_params(self, params: SamplingParams) -> None: ...
+
+
+def new_seed() -> int:
+    return secrets.randbits(_SEED_BITS)
+
+
+class Intake:
+    """Changes nothing after it is made, so any thread may call it."""
+
+    def __init__(
+        self, codec: Codec, info: StageInfo, validators: Sequence[ParamsValidator] = ()
+    ) -> None:
+        self.codec = codec
+        self.info = info
+        self._validators = validators
+
+    def open(
+        self,
+        client_id: str,
+        prompt: RawPrompt | ChatPrompt,
+        params: SamplingParams | None = None,
+        priority: int = 0,
+    ) -> OpenRequest:
+        """Raises `RequestError` if the request cannot be honoured."""
+        arrived_at_s = time.monotonic()
+        if params is None:
+            params = SamplingParams()
+        _check_options(params, priority, prompt.cache_salt)
+        encoded = self.codec.encode(prompt)
+        field = "messages" if isinstance(prompt, ChatPrompt) else "prompt"
+        room = self._check_prompt(encoded.token_ids, params, field)
+        self._check_vocabulary("logit_bias", params.logit_bias)
+        self._check_vocabulary("allowed_token_ids", params.allowed_token_ids)
+        self._check_vocabulary("stop_token_ids", params.stop_token_ids)
+        params = self._resolve(params, room)
+        self._validate(params)
+        request = Request(
+            request_id=uuid.uuid4().hex,  # never the client's, which two requests may share
+            prompt_token_ids=encoded.token_ids,
+            params=params,
+            priority=priority,
+            bad_word_ids=self.codec.tokenizer.bad_word_ids(params.bad_words or []),
+            cache_salt=prompt.cache_salt,
+        )
+        record = RequestRecord(
+            request=request,
+            client_id=client_id,
+            prompt=encoded.text,
+            continues_prompt=encoded.is_continued,
+            arrived_at_s=arrived_at_s,
+            choices=[ChoiceRecord() for _ in range(params.n)],
+        )
+        return OpenRequest(record, self.codec)
+
+    def _check_prompt(self, token_ids: list[int], params: SamplingParams, field: str) -> int:
+        """Returns how many tokens of the context are left for the answer."""
+        if not token_ids:
+            raise RequestError(f"{field} is empty. Give at least one token to continue.", field)
+        self._check_vocabulary(field, token_ids)
+        room = self.info.max_model_len - len(token_ids)
+        if room < (0 if params.max_tokens == 0 else 1):
+            raise RequestError(
+                f"This model's maximum context length is {self.info.max_model_len} tokens, for "
+                f"prompt and answer together, but the prompt has {len(token_ids)} tokens. "
+                f"Shorten the {field}.",
+                field,
+                code="context_length_exceeded",
+            )
+        return room
+
+    def _check_vocabulary(self, field: str, token_ids: Collection[int] | None) -> None:
+        size = self.info.vocab_size
+        for token_id in (min(token_ids), max(token_ids)) if token_ids else ():
+            if not 0 <= token_id < size:
+                raise RequestError(
+                    f"{field} holds the token id {token_id}, which is outside this model's "
+                    f"vocabulary. Use ids from 0 to {size - 1}.",
+                    field,
+                )
+
+    def _resolve(self, params: SamplingParams, room: int) -> SamplingParams:
+        defaults = self.codec.defaults
+        stop_token_ids = set(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            # Some configs name an end token that the model has no logit for.
+            stop_token_ids |= {t for t in self.codec.end_token_ids if 0 <= t < self.info.vocab_size}
+        return dataclasses.replace(
+            params,
+            temperature=_first(params.temperature, defaults.temperature, 1.0),
+            top_k=_first(params.top_k, defaults.top_k, 0),
+            top_p=_first(params.top_p, defaults.top_p, 1.0),
+            min_p=_first(params.min_p, defaults.min_p, 0.0),
+            repetition_penalty=_first(params.repetition_penalty, defaults.repetition_penalty, 1.0),
+            seed=new_seed() if params.seed is None else params.seed,
+            max_tokens=room if params.max_tokens is None else min(params.max_tokens, room),
+            min_tokens=min(params.min_tokens, room),
+            stop_token_ids=sorted(stop_token_ids),
+        )
+
+    def _validate(self, params: SamplingParams) -> None:
+        allowed = params.allowed_token_ids
+        if params.min_tokens and allowed and set(allowed) <= set(params.stop_token_ids or ()):
+            raise RequestError(
+                f"allowed_token_ids holds only stop tokens, which min_tokens={params.min_tokens} "
+                "forbids. Allow another token, or leave min_tokens out.",
+                "allowed_token_ids",
+            )
+        for validator in self._validators:
+            try:
+                validator.validate_params(params)
+            except RequestError:
+                raise
+            except ValueError as error:
+                name = getattr(validator, "__name__", validator)
+                raise RequestError(f"{name} refused the request: {error}", "extra_args") from error
+
+
+def _check_options(params: object, priority: object, cache_salt: object) -> None:
+    if not isinstance(params, SamplingParams):
+        raise RequestError(f"Expected a SamplingParams, but got {params!r:.80}.", "sampling_params")
+    if type(priority) is not int or not -(2**63) <= priority < 2**63:
+        raise RequestError(
+            f"priority must be a whole number of at most 64 bits, but is {priority!r:.80}.",
+            "priority",
+        )
+    if cache_salt is not None and not (
+        isinstance(cache_salt, str) and well_formed(cache_salt) == cache_salt
+    ):
+        raise RequestError(f"cache_salt must be text, but is {cache_salt!r:.80}.", "cache_salt")
+
+
+def _first(asked: _T | None, default: _T | None, neutral: _T) -> _T:
+    if asked is not None:
+        return asked
+    return neutral if default is None else default

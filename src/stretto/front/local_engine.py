@@ -1,0 +1,96 @@
+"""Runs requests on a stage in the caller's own process and thread."""
+
+import signal
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Self
+
+from stretto.config import EngineConfig
+from stretto.errors import EngineError
+from stretto.front.codec import Codec
+from stretto.front.intake import Intake
+from stretto.front.open_request import OpenRequest
+from stretto.loading.hub import resolve_model
+from stretto.loading.model import check_architecture
+from stretto.sampling.registry import load_processor_classes
+from stretto.stages.generate import GenerateStage
+from stretto.stages.host import Host
+from stretto.stages.stage import Stage
+
+
+class LocalEngine:
+    """Calls from several threads take turns."""
+
+    def __init__(self, stage: Stage, intake: Intake) -> None:
+        self.stage = stage
+        self.intake = intake
+        self._turn = threading.Lock()
+
+    @classmethod
+    def load(cls, config: EngineConfig) -> Self:
+        # The weights come last, so that any smaller mistake shows without a wait.
+        processors = load_processor_classes(config.logits_processors)
+        folder = resolve_model(config.model, config.revision, check=check_architecture)
+        codec = Codec.load(folder, config)
+        stage = GenerateStage(folder, config, Host(config))
+        return cls(stage, Intake(codec, stage.info, processors))
+
+    def run(self, requests: Sequence[OpenRequest]) -> None:
+        """Returns when all of the requests have ended."""
+        for _ in self.steps(requests):
+            pass
+
+    def steps(self, requests: Sequence[OpenRequest]) -> Generator[None, None, None]:
+        """Yields after each step. Closing it, or Ctrl-C, cancels the requests that are left."""
+        waiting = {request.record.request.request_id: request for request in requests}
+        with self._turn:
+            try:
+                with _interrupts_deferred():
+                    for request in requests:
+                        self.stage.add(request.record.request)
+                while waiting:
+                    with _interrupts_deferred():
+                        self._step(waiting)
+                    yield
+            finally:
+                with _interrupts_deferred():
+                    for request_id, request in waiting.items():
+                        self.stage.abort(request_id)
+                        request.end()
+
+    def _step(self, waiting: dict[str, OpenRequest]) -> None:
+        if not self.stage.launch():
+            raise EngineError(
+                f"The engine has nothing to run, though {len(waiting)} requests are open. "
+                "This is a bug in Stretto: please report it."
+            )
+        result = self.stage.land()
+        for update in result.updates:
+            if request := waiting.get(update.request_id):
+                request.apply(update, result.landed_at_s, self.stage.abort)
+                if request.record.finished:
+                    del waiting[update.request_id]
+
+
+@contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """Holds Ctrl-C back to the end of the block: a stage cut off midway could not be used again."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    interrupted = False
+
+    def remember(*_: object) -> None:
+        nonlocal interrupted
+        interrupted = True
+        signal.signal(signal.SIGINT, handler)  # so that a second one gets out of a step that hangs
+
+    signal.signal(signal.SIGINT, remember)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if interrupted:
+        handler(signal.SIGINT, None)
