@@ -1,0 +1,54 @@
+"""Puts messages on a byte stream: each is four bytes of length, then that much MessagePack."""
+
+import socket
+import struct
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from stretto.worker.messages import Message
+
+_M = TypeVar("_M", bound=Message)
+
+_LENGTH = struct.Struct("<I")
+_READ_BYTES = 256 * 1024
+_ENCODER = msgspec.msgpack.Encoder()
+
+
+def frame(message: Message) -> bytes:
+    body = _ENCODER.encode(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+class MessageReader(Generic[_M]):
+    """Reads the messages of one type, or one union of types, from a socket."""
+
+    def __init__(self, connection: socket.socket, message_type: Any) -> None:
+        self._connection = connection
+        self._decoder: msgspec.msgpack.Decoder[_M] = msgspec.msgpack.Decoder(message_type)
+        self._chunk = memoryview(bytearray(_READ_BYTES))
+        self._pending = bytearray()
+
+    def read(self, *, wait: bool) -> list[_M]:
+        """Reads once, and returns the messages that are now whole.
+
+        Raises `EOFError` once the other process has closed its end or died.
+        """
+        try:
+            count = self._connection.recv_into(self._chunk, 0, 0 if wait else socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return []
+        except ConnectionError:
+            count = 0
+        if count == 0:
+            raise EOFError
+        pending = self._pending
+        pending += self._chunk[:count]
+        messages = []
+        while len(pending) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(pending)[0]
+            if len(pending) < end:
+                break
+            messages.append(self._decoder.decode(pending[_LENGTH.size : end]))
+            del pending[:end]
+        return messages

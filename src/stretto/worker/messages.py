@@ -1,0 +1,81 @@
+"""What the front and the worker say to each other. A stage is known by the name it was given."""
+
+from typing import Literal
+
+import msgspec
+
+from stretto.config import EngineConfig
+from stretto.engine.request import Request, StepResult
+from stretto.stages.stage import StageInfo, StageStats
+
+
+class Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
+    pass
+
+
+class Load(Message, frozen=True):
+    """Answered with `Loaded`. The config's logits processors are all `module:Class` strings."""
+
+    stage: str
+    folder: bytes  # a path need not be valid Unicode
+    config: EngineConfig
+
+
+class Add(Message, frozen=True):
+    stage: str
+    request: Request
+
+
+class Abort(Message, frozen=True):
+    stage: str
+    request_id: str
+    choice: int | None
+
+
+class Pause(Message, frozen=True):
+    stage: str
+    request_id: str
+
+
+class Resume(Message, frozen=True):
+    stage: str
+    request_id: str
+
+
+class AskStats(Message, frozen=True):
+    """Answered with `Stats`."""
+
+    stage: str
+
+
+class Loaded(Message, frozen=True):
+    stage: str
+    info: StageInfo
+
+
+class Stepped(Message, frozen=True):
+    stage: str
+    result: StepResult
+
+
+class Stats(Message, frozen=True):
+    stage: str
+    stats: StageStats
+
+
+class Logged(Message, frozen=True):
+    logger: str
+    level: int
+    text: str
+
+
+class Failed(Message, frozen=True):
+    """The worker's last word. `kind` says which error the front raises."""
+
+    kind: Literal["config", "model", "engine"]
+    reason: str
+    traceback: str
+
+
+Command = Load | Add | Abort | Pause | Resume | AskStats
+Report = Loaded | Stepped | Stats | Logged | Failed
