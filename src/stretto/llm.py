@@ -1,0 +1,288 @@
+"""The Python interface: `LLM` for batches in this process, and `AsyncLLM` for streams."""
+
+import itertools
+import logging
+import os
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+
+from stretto.config import Device, EngineConfig, KVCacheDtype, PolicyName, Quantization
+from stretto.errors import RequestError
+from stretto.front.prompts import ChatPrompt, Message, Prompt, RawPrompt, read_prompt
+from stretto.outputs import RequestOutput
+from stretto.params import SamplingParams
+
+if TYPE_CHECKING:
+    from stretto.front.async_engine import AsyncEngine
+    from stretto.front.open_request import OpenRequest
+
+logger = logging.getLogger("stretto")
+
+_T = TypeVar("_T")
+
+
+class _Configured:
+    """The keywords that `LLM` and `AsyncLLM` share: one for each flag of the command line."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        quantize: Quantization | None = EngineConfig.quantize,
+        threads: int | None = EngineConfig.threads,
+        cache_memory: int | str | None = EngineConfig.cache_memory,
+        kv_cache_dtype: KVCacheDtype = EngineConfig.kv_cache_dtype,
+        max_model_len: int | None = EngineConfig.max_model_len,
+        max_num_seqs: int = EngineConfig.max_num_seqs,
+        max_num_batched_tokens: int = EngineConfig.max_num_batched_tokens,
+        enable_prefix_caching: bool = EngineConfig.enable_prefix_caching,
+        policy: PolicyName = EngineConfig.policy,
+        logits_processors: Sequence[type | str] | None = None,
+        device: Device = EngineConfig.device,
+        revision: str | None = EngineConfig.revision,
+        chat_template: str | os.PathLike[str] | None = EngineConfig.chat_template,
+        trust_control_tokens: bool = EngineConfig.trust_control_tokens,
+    ) -> None:
+        config = EngineConfig(
+            model=os.fspath(model),
+            quantize=quantize,
+            threads=threads,
+            cache_memory=cache_memory,
+            kv_cache_dtype=kv_cache_dtype,
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            enable_prefix_caching=enable_prefix_caching,
+            policy=policy,
+            logits_processors=logits_processors or (),
+            device=device,
+            revision=revision,
+            chat_template=None if chat_template is None else os.fspath(chat_template),
+            trust_control_tokens=trust_control_tokens,
+        )
+        self._load(config)
+
+    def _load(self, config: EngineConfig) -> None:
+        raise NotImplementedError
+
+
+class LLM(_Configured):
+    """Runs a model in this process. Each call batches its prompts, and returns outputs in order.
+
+    A request that fails or is refused has `status == "failed"` and an `error`, and the others go
+    on. If all of a call's requests are refused, it raises the first `RequestError`.
+    """
+
+    def _load(self, config: EngineConfig) -> None:
+        from stretto.front.local_engine import LocalEngine
+
+        self._engine = LocalEngine.load(config)
+        self._request_ids = map(str, itertools.count())
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        priority: int | Sequence[int] | None = None,
+    ) -> list[RequestOutput]:
+        """Continues each prompt. `sampling_params` and `priority` are one for all, or one each."""
+        batch = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        return self._run(batch, read_prompt, sampling_params, priority)
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        priority: int | Sequence[int] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
+    ) -> list[RequestOutput]:
+        """Answers one conversation, or each of a list of them."""
+        is_batch = isinstance(messages, Sequence) and any(
+            isinstance(item, list | tuple) for item in messages
+        )
+        read = partial(
+            ChatPrompt,
+            cache_salt=cache_salt,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        return self._run(messages if is_batch else [messages], read, sampling_params, priority)
+
+    def _run(
+        self,
+        prompts: Sequence[object],
+        read: Callable[[Any], RawPrompt | ChatPrompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None,
+        priority: int | Sequence[int] | None,
+    ) -> list[RequestOutput]:
+        from stretto.front.report import Reporter, refused_output
+
+        all_params = _one_each("sampling_params", sampling_params, len(prompts))
+        priorities = _one_each("priority", 0 if priority is None else priority, len(prompts))
+        client_ids = list(itertools.islice(self._request_ids, len(prompts)))
+        accepted: dict[str, OpenRequest] = {}
+        refused: dict[str, RequestError] = {}
+        for key, prompt, params, rank in zip(
+            client_ids, prompts, all_params, priorities, strict=True
+        ):
+            try:
+                accepted[key] = self._engine.intake.open(key, read(prompt), params, rank)
+            except RequestError as error:
+                refused[key] = error
+        for key, refusal in refused.items():
+            if not accepted:
+                raise refusal
+            logger.warning("Request %s was refused: %s", key, refusal)
+
+        self._engine.run(list(accepted.values()))
+        return [
+            refused_output(key, refused[key])
+            if key in refused
+            else Reporter(accepted[key]).output()
+            for key in client_ids
+        ]
+
+
+class AsyncLLM(_Configured):
+    """Runs a model in a worker process, and streams many requests at once on one event loop.
+
+    Making one blocks until the model is loaded. Requests may share an id: all are answered, and
+    `abort`, `pause` and `resume` reach them all. An id that is not open is ignored.
+    """
+
+    def _load(self, config: EngineConfig) -> None:
+        self._engine = start_engine(config)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None,
+        request_id: str,
+        *,
+        priority: int = 0,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Streams the continuation of a prompt. Leaving the iterator early aborts the request."""
+        return self._stream(read_prompt(prompt), sampling_params, request_id, priority)
+
+    def chat(
+        self,
+        messages: Sequence[Message],
+        sampling_params: SamplingParams | None,
+        request_id: str,
+        *,
+        priority: int = 0,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Streams the answer to a conversation, as `generate` does."""
+        chat = ChatPrompt(
+            messages,
+            cache_salt=cache_salt,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        return self._stream(chat, sampling_params, request_id, priority)
+
+    async def abort(self, request_id: str) -> None:
+        """Cancels a request. Its iterator yields one last output, with the status `cancelled`."""
+        self._engine.abort(request_id)
+
+    async def pause(self, request_id: str) -> None:
+        """Gives back a request's memory until `resume`. Its answer will be the same."""
+        self._engine.pause(request_id)
+
+    async def resume(self, request_id: str) -> None:
+        """Lets a paused request go on."""
+        self._engine.resume(request_id)
+
+    def shutdown(self) -> None:
+        """Stops the worker process. Open requests fail, and later ones raise `EngineError`."""
+        self._engine.shutdown()
+
+    async def _stream(
+        self,
+        prompt: RawPrompt | ChatPrompt,
+        params: SamplingParams | None,
+        request_id: str,
+        priority: int,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        from stretto.front.report import Reporter
+
+        def prepare() -> "list[OpenRequest]":
+            return [self._engine.intake.open(request_id, prompt, params, priority)]
+
+        with await self._engine.submit(request_id, prepare) as submission:
+            reporter = Reporter(submission.requests[0])
+            while True:
+                await submission.changed()
+                output = reporter.output()
+                yield output
+                if output.finished:
+                    return
+
+
+def start_engine(
+    config: EngineConfig, while_loading: Callable[[], object] = lambda: None
+) -> "AsyncEngine":
+    """Loads a model in a new worker process. Internal: `AsyncLLM` and the server both start here.
+
+    Each import waits until the worker has been given its next piece of work, so that the two
+    processes start up side by side.
+    """
+    from stretto.worker.client import WorkerClient
+
+    worker = WorkerClient()
+    try:
+        from stretto.loading.hub import resolve_model
+        from stretto.loading.model import check_architecture
+        from stretto.worker.remote_stage import RemoteStage
+
+        folder = resolve_model(config.model, config.revision, check=check_architecture)
+        stage = RemoteStage(worker, config.model, folder, config)
+
+        from stretto.front.async_engine import AsyncEngine
+        from stretto.front.codec import Codec
+        from stretto.front.intake import Intake
+        from stretto.sampling.registry import load_processor_classes
+
+        processors = load_processor_classes(config.logits_processors)
+        codec = Codec.load(folder, config)
+        while_loading()
+        return AsyncEngine(stage, Intake(codec, stage.wait_loaded(), processors))
+    except BaseException:
+        worker.close()
+        raise
+
+
+def _one_each(name: str, value: _T | Sequence[_T], count: int) -> Sequence[_T]:
+    if not isinstance(value, Sequence):
+        return [value] * count
+    if len(value) != count:
+        raise RequestError(
+            f"There are {count} prompts, but {name} has {len(value)} entries. "
+            "Give one for all prompts, or one for each.",
+            name,
+        )
+    return cast(Sequence[_T], value)
