@@ -1,0 +1,19 @@
+"""Puts the routes together. There is no middleware: each layer would be paid for on every token."""
+
+from fastapi import Depends, FastAPI
+
+from stretto.server.errors import ERROR_HANDLERS
+from stretto.server.routes import chat, completions, health, models
+from stretto.server.service import Service, require_key
+from stretto.version import __version__
+
+
+def build_app(service: Service) -> FastAPI:
+    app = FastAPI(
+        title="Stretto", version=__version__, openapi_url=None, exception_handlers=ERROR_HANDLERS
+    )
+    app.state.service = service
+    app.include_router(health.router)
+    for family in (chat, completions, models):
+        app.include_router(family.router, dependencies=[Depends(require_key)])
+    return app

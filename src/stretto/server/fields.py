@@ -1,0 +1,100 @@
+"""Reads the body of a request, and the fields that all routes for generating text share."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import msgspec
+
+from stretto.errors import RequestError
+from stretto.params import RequestOutputKind, SamplingParams
+from stretto.text.tokenizer import well_formed
+
+Fields = dict[str, Any]
+_S = TypeVar("_S", bound=msgspec.Struct)
+
+# These go to `SamplingParams` as they come, and it checks them. The rest differ on the wire.
+_PLAIN_PARAMS = {field.name for field in dataclasses.fields(SamplingParams)} - {
+    "extra_args",
+    "logit_bias",
+    "logprobs",
+    "output_kind",
+}
+
+
+class StreamOptions(msgspec.Struct, frozen=True):
+    include_usage: bool | None = None
+
+
+class GenerationBody(msgspec.Struct, frozen=True, kw_only=True):
+    """The shared fields, other than those of `_PLAIN_PARAMS`."""
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    logit_bias: dict[str, float] = {}
+    extra_args: dict[str, Any] = {}
+    vllm_xargs: dict[str, Any] = {}
+    priority: int = 0
+    cache_salt: str | None = None
+    request_id: str | None = None
+
+
+def read_fields(body: bytes) -> Fields:
+    """Parses a JSON object. A field that is `null` is left out, as if it had not been sent."""
+    try:
+        parsed = _parse(body)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"The request's body is not valid JSON: {error}.") from error
+    if not isinstance(parsed, dict):
+        raise RequestError(f"The request's body must be a JSON object, but is {parsed!r:.80}.")
+    return {name: value for name, value in parsed.items() if value is not None}
+
+
+def _parse(body: bytes) -> Any:
+    try:
+        return msgspec.json.decode(body)
+    except msgspec.DecodeError:
+        # JavaScript writes a lone surrogate when it cuts a string inside an emoji. Only the
+        # standard parser reads that, and it also lets a byte order mark pass.
+        return json.loads(well_formed(json.dumps(json.loads(body), ensure_ascii=False)))
+
+
+def read_body(fields: Fields, shape: type[_S]) -> _S:
+    """Checks the types of the fields that `shape` names, and ignores the others."""
+    try:
+        return msgspec.convert(fields, shape)
+    except msgspec.ValidationError as error:
+        found = re.search(r"`\$\.(\w+)|field `(\w+)`", str(error))
+        name = found[found.lastindex or 0] if found else "The body"
+        cause = str(error).partition(" - at ")[0]
+        if name not in fields:
+            raise RequestError(f"{name} is required, but was not sent.", name) from error
+        raise RequestError(f"{name} cannot be {fields[name]!r:.80}. {cause}.", name) from error
+
+
+def read_params(fields: Fields, body: GenerationBody, **overrides: Any) -> SamplingParams:
+    """`overrides` are the values that the route has read from its own dialect's fields."""
+    if body.stream and "prompt_logprobs" in fields:
+        raise RequestError(
+            "prompt_logprobs cannot be streamed. Leave it out, or set stream to false.",
+            "prompt_logprobs",
+        )
+    values = {name: fields[name] for name in _PLAIN_PARAMS & fields.keys()} | overrides
+    return SamplingParams(
+        **values,
+        logit_bias=_read_biases(body.logit_bias),
+        extra_args=(body.vllm_xargs | body.extra_args) or None,
+        output_kind=RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY,
+    )
+
+
+def _read_biases(biases: Mapping[str, float]) -> dict[int, float]:
+    try:
+        return {int(token_id): bias for token_id, bias in biases.items()}
+    except ValueError as error:
+        raise RequestError(
+            f"logit_bias must have token ids as its keys, but is {biases!r:.80}.", "logit_bias"
+        ) from error

@@ -1,0 +1,44 @@
+"""Runs the application on uvicorn, without the ticking that would keep an idle server awake."""
+
+import asyncio
+import signal
+from types import FrameType
+
+import uvicorn
+
+from stretto.server.app import build_app
+from stretto.server.service import Service
+
+# Longer than clients and proxies keep an idle connection, so that none is closed as it is reused.
+_KEEP_ALIVE_S = 75
+_SHUTDOWN_S = 2
+
+
+class HTTPServer(uvicorn.Server):
+    def __init__(self, service: Service) -> None:
+        config = uvicorn.Config(
+            build_app(service),
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            date_header=False,  # it is kept current by the tick
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_graceful_shutdown=_SHUTDOWN_S,
+        )
+        super().__init__(config)
+        self._engine = service.engine
+        self._stopping = asyncio.Event()
+
+    async def main_loop(self) -> None:
+        """Sleeps until a signal comes, where uvicorn's own looks ten times a second."""
+        self._engine.attach()
+        await self._stopping.wait()
+        self._engine.shutdown()  # each open request gets an error, and so its connection ends
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.force_exit = self.should_exit and sig == signal.SIGINT
+        self.should_exit = True
+        asyncio.get_running_loop().call_soon_threadsafe(self._stopping.set)

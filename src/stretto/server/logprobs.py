@@ -1,0 +1,101 @@
+"""Writes the engine's scores in the three shapes that clients read."""
+
+import codecs
+from collections.abc import Sequence
+from typing import Any
+
+from stretto.engine.request import TokenScore
+from stretto.text.tokenizer import Tokenizer
+
+_LOWEST = -9999.0  # JSON has no infinity, and this is OpenAI's stand-in
+
+
+def chat_logprobs(scores: Sequence[TokenScore], tokenizer: Tokenizer) -> dict[str, Any]:
+    def entry(token_id: int, logprob: float) -> dict[str, Any]:
+        return {
+            "token": tokenizer.token_text(token_id),
+            "logprob": max(_LOWEST, logprob),
+            "bytes": list(tokenizer.token_bytes(token_id)),
+        }
+
+    content = [
+        entry(score.token_id, score.logprob)
+        | {"top_logprobs": list(map(entry, score.top_ids, score.top_logprobs))}
+        for score in scores
+    ]
+    return {"content": content, "refusal": None}
+
+
+def prompt_logprobs(
+    scores: Sequence[TokenScore], count: int, tokenizer: Tokenizer
+) -> list[dict[int, Any] | None]:
+    """vLLM's shape: for each position, its token and the `count` likeliest, by id."""
+
+    def entry(token_id: int, logprob: float, rank: int) -> dict[str, Any]:
+        text = tokenizer.token_text(token_id)
+        return {"logprob": max(_LOWEST, logprob), "rank": rank, "decoded_token": text}
+
+    positions: list[dict[int, Any] | None] = [None]
+    for score in scores:
+        entries = {score.token_id: entry(score.token_id, score.logprob, score.rank)}
+        for rank, token_id in enumerate(score.top_ids[:count]):
+            entries.setdefault(token_id, entry(token_id, score.top_logprobs[rank], rank + 1))
+        positions.append(entries)
+    return positions
+
+
+class CompletionLogprobs:
+    """The shape of /v1/completions for one choice, whose text offsets run on across chunks."""
+
+    def __init__(self, tokenizer: Tokenizer, count: int, skip_special_tokens: bool) -> None:
+        self._tokenizer = tokenizer
+        self._count = count
+        self._unwritten = tokenizer.special_token_ids if skip_special_tokens else frozenset[int]()
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._offset = 0
+        self._columns = _empty_columns()
+
+    def add_prompt(self, first_id: int, scores: Sequence[TokenScore], text: str) -> None:
+        self._add(first_id, None, None, is_written=True)  # nothing came before it to predict it
+        for score in scores:
+            self._add(score.token_id, score.logprob, self._top(score), is_written=True)
+        self._offset = len(text)
+
+    def add_output(self, scores: Sequence[TokenScore]) -> None:
+        for score in scores:
+            is_written = score.token_id not in self._unwritten
+            self._add(score.token_id, score.logprob, self._top(score), is_written)
+
+    def take(self) -> dict[str, list[Any]]:
+        columns, self._columns = self._columns, _empty_columns()
+        return columns
+
+    def _add(
+        self, token_id: int, logprob: float | None, top: dict[str, float] | None, is_written: bool
+    ) -> None:
+        self._columns["tokens"].append(self._name(token_id))
+        self._columns["token_logprobs"].append(None if logprob is None else max(_LOWEST, logprob))
+        self._columns["top_logprobs"].append(top)
+        self._columns["text_offset"].append(self._offset)
+        if is_written:
+            self._offset += len(self._decoder.decode(self._tokenizer.token_bytes(token_id)))
+
+    def _top(self, score: TokenScore) -> dict[str, float]:
+        """The likeliest tokens, and as at OpenAI the chosen one, even if it is not among them."""
+        pairs = list(zip(score.top_ids, score.top_logprobs, strict=True))[: self._count]
+        top: dict[str, float] = {}
+        for token_id, logprob in (*pairs, (score.token_id, score.logprob)):
+            top.setdefault(self._name(token_id), max(_LOWEST, logprob))
+        return top
+
+    def _name(self, token_id: int) -> str:
+        """Spells part of a character as OpenAI does, so that no two such tokens share a key."""
+        data = self._tokenizer.token_bytes(token_id)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _empty_columns() -> dict[str, list[Any]]:
+    return {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}

@@ -1,0 +1,84 @@
+"""What OpenAI's chat and completion replies share: the envelope, the events and the usage."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import msgspec
+from starlette.requests import Request
+
+from stretto.front.async_engine import AsyncEngine, Submission
+from stretto.server.errors import HTTPError
+from stretto.server.fields import GenerationBody
+
+_encode = msgspec.json.Encoder().encode
+
+_DONE = b"data: [DONE]\n\n"
+
+
+def reply_id(prefix: str, request: Request, body: GenerationBody) -> str:
+    """As in vLLM, the client may choose the part after the prefix."""
+    return f"{prefix}-{body.request_id or request.headers.get('x-request-id') or uuid.uuid4().hex}"
+
+
+class OpenAIReply(ABC):
+    """A route says what its choices look like, and this does the rest."""
+
+    OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+
+    heartbeat = b": keep-alive\n\n"  # a comment, since this dialect has no event for it
+
+    def __init__(
+        self, engine: AsyncEngine, submission: Submission, model_name: str, body: GenerationBody
+    ) -> None:
+        self.requests = submission.requests
+        self.tokenizer = engine.intake.codec.tokenizer
+        self._include_usage = body.stream_options.include_usage
+        self._envelope = {
+            "id": submission.client_id,
+            "object": self.CHUNK_OBJECT if body.stream else self.OBJECT,
+            "created": int(time.time()),
+            "model": model_name,
+            "system_fingerprint": engine.intake.info.system_fingerprint,
+            "seed": self.requests[0].record.seed,
+        }
+        # Encoded once and left open, so that a token costs only its own choice.
+        self._event_start = b"data: " + _encode(self._envelope)[:-1] + b',"choices":['
+
+    @abstractmethod
+    def new_choices(self) -> list[dict[str, Any]]:
+        """One choice for each chunk that is now due."""
+
+    @abstractmethod
+    def whole_choices(self) -> list[dict[str, Any]]:
+        """Every choice of the finished answer."""
+
+    def whole(self) -> dict[str, Any]:
+        return self._envelope | {"choices": self.whole_choices(), "usage": self._usage()}
+
+    def events(self) -> bytes:
+        events = b""
+        for choice in self.new_choices():
+            events += b"%b%b]}\n\n" % (self._event_start, _encode(choice))
+        return events
+
+    def ending(self) -> bytes:
+        if not self._include_usage:
+            return _DONE
+        return b'%b],"usage":%b}\n\n%b' % (self._event_start, _encode(self._usage()), _DONE)
+
+    def failure(self, error: HTTPError) -> bytes:
+        return b"data: %b\n\n%b" % (_encode(error.body()), _DONE)
+
+    def _usage(self) -> dict[str, Any]:
+        counts = [request.record.metrics() for request in self.requests]
+        prompt_tokens = sum(count.input_tokens for count in counts)
+        completion_tokens = sum(count.output_tokens for count in counts)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(c.cached_tokens for c in counts)},
+        }

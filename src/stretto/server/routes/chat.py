@@ -1,0 +1,118 @@
+"""/v1/chat/completions."""
+
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+
+from stretto.errors import RequestError
+from stretto.front.async_engine import AsyncEngine, Submission
+from stretto.front.open_request import Piece
+from stretto.front.prompts import ChatPrompt
+from stretto.params import MAX_LOGPROBS, SamplingParams
+from stretto.server.delivery import Delivery
+from stretto.server.fields import Fields, GenerationBody, read_body, read_fields, read_params
+from stretto.server.logprobs import chat_logprobs, prompt_logprobs
+from stretto.server.reply import OpenAIReply, reply_id
+from stretto.server.service import Service
+from stretto.server.unsupported import refuse_unsupported, unsupported
+
+router = APIRouter()
+
+
+class ChatBody(GenerationBody, frozen=True, kw_only=True):
+    messages: list[Any]  # the chat template checks them
+    max_completion_tokens: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)] = 0
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+@router.post("/v1/chat/completions")
+async def create_chat_completion(request: Request) -> Response:
+    service = Service.of(request)
+    fields = read_fields(await request.body())
+    body = read_body(fields, ChatBody)
+    engine = service.engine_for(body.model)
+    params = _read_params(fields, body)
+    chat = ChatPrompt(
+        body.messages,
+        cache_salt=body.cache_salt,
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+        chat_template_kwargs=body.chat_template_kwargs,
+    )
+    client_id = reply_id("chatcmpl", request, body)
+    submission = await engine.submit(
+        client_id, lambda: [engine.intake.open(client_id, chat, params, body.priority)]
+    )
+    reply = ChatReply(engine, submission, service.model_name, body)
+    return Delivery(engine, submission, reply, body.stream)
+
+
+def _read_params(fields: Fields, body: ChatBody) -> SamplingParams:
+    refuse_unsupported(fields)
+    for name in ("echo", "add_special_tokens"):
+        if fields.get(name):
+            raise unsupported(name, fields[name], "it is a field of /v1/completions")
+    if body.top_logprobs and not body.logprobs:
+        raise RequestError(
+            f"top_logprobs is {body.top_logprobs}, but logprobs is off. Set logprobs to true.",
+            "top_logprobs",
+        )
+    overrides: dict[str, Any] = {"logprobs": body.top_logprobs if body.logprobs else None}
+    if body.max_completion_tokens is not None:
+        overrides["max_tokens"] = body.max_completion_tokens
+    return read_params(fields, body, **overrides)
+
+
+class ChatReply(OpenAIReply):
+    OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
+
+    def __init__(
+        self, engine: AsyncEngine, submission: Submission, model_name: str, body: ChatBody
+    ) -> None:
+        super().__init__(engine, submission, model_name, body)
+        (self._request,) = submission.requests
+        self._is_scored = body.logprobs
+        self._begun: set[int] = set()
+
+    def new_choices(self) -> list[dict[str, Any]]:
+        choices = []
+        for piece in self._request.take():
+            if not (piece.text or piece.scores or piece.finish_reason):
+                continue
+            delta = {"content": piece.text}
+            if piece.choice not in self._begun:
+                self._begun.add(piece.choice)
+                delta = {"role": "assistant"} | delta
+            choices.append(self._choice(piece, "delta", delta))
+        return choices
+
+    def whole_choices(self) -> list[dict[str, Any]]:
+        return [
+            self._choice(p, "message", {"role": "assistant", "content": p.text, "refusal": None})
+            for p in self._request.take()
+        ]
+
+    def whole(self) -> dict[str, Any]:
+        reply = super().whole()
+        record = self._request.record
+        if (count := record.request.params.prompt_logprobs) is not None:
+            scores = record.prompt_scores or []
+            reply["prompt_logprobs"] = prompt_logprobs(scores, count, self.tokenizer)
+        return reply
+
+    def _choice(self, piece: Piece, key: str, message: object) -> dict[str, Any]:
+        choice = {
+            "index": piece.choice,
+            key: message,
+            "logprobs": chat_logprobs(piece.scores, self.tokenizer) if self._is_scored else None,
+            "finish_reason": piece.finish_reason,
+        }
+        if piece.finish_reason is not None:
+            choice["stop_reason"] = piece.stop_reason
+        return choice

@@ -1,0 +1,146 @@
+"""/v1/completions."""
+
+import dataclasses
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+
+from stretto.errors import RequestError
+from stretto.front.async_engine import AsyncEngine, Submission
+from stretto.front.intake import new_seed
+from stretto.front.open_request import OpenRequest, Piece
+from stretto.front.prompts import RawPrompt
+from stretto.front.record import RequestRecord
+from stretto.params import MAX_LOGPROBS, SamplingParams
+from stretto.server.delivery import Delivery
+from stretto.server.fields import Fields, GenerationBody, read_body, read_fields, read_params
+from stretto.server.logprobs import CompletionLogprobs, prompt_logprobs
+from stretto.server.reply import OpenAIReply, reply_id
+from stretto.server.service import Service
+from stretto.server.unsupported import refuse_unsupported
+
+router = APIRouter()
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)]
+
+
+class CompletionBody(GenerationBody, frozen=True, kw_only=True):
+    prompt: str | list[str | int | list[int]]
+    echo: bool = False
+    logprobs: _Count | None = None
+    prompt_logprobs: _Count | None = None
+    add_special_tokens: bool = True
+
+
+@router.post("/v1/completions")
+async def create_completion(request: Request) -> Response:
+    service = Service.of(request)
+    fields = read_fields(await request.body())
+    body = read_body(fields, CompletionBody)
+    engine = service.engine_for(body.model)
+    params = _read_params(fields, body)
+    client_id = reply_id("cmpl", request, body)
+
+    def prepare() -> list[OpenRequest]:
+        seed = new_seed() if params.seed is None else params.seed
+        return [
+            engine.intake.open(client_id, prompt, _seeded(params, seed, index), body.priority)
+            for index, prompt in enumerate(_read_prompts(body))
+        ]
+
+    submission = await engine.submit(client_id, prepare)
+    reply = CompletionReply(engine, submission, service.model_name, body)
+    return Delivery(engine, submission, reply, body.stream)
+
+
+def _read_params(fields: Fields, body: CompletionBody) -> SamplingParams:
+    refuse_unsupported(fields)
+    counts = (body.prompt_logprobs, body.logprobs if body.echo else None)
+    most = max((count for count in counts if count is not None), default=None)
+    return read_params(fields, body, logprobs=body.logprobs, prompt_logprobs=most)
+
+
+def _read_prompts(body: CompletionBody) -> list[RawPrompt]:
+    items = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+    token_ids = [item for item in items if isinstance(item, int)]
+    contents = [item for item in items if not isinstance(item, int)]
+    if token_ids and contents:
+        raise RequestError(
+            f"prompt mixes token ids with whole prompts: {items!r:.80}. Send one or the other.",
+            "prompt",
+        )
+    return [
+        RawPrompt(content, body.cache_salt, body.add_special_tokens)
+        for content in contents or [token_ids]
+    ]
+
+
+def _seeded(params: SamplingParams, seed: int, index: int) -> SamplingParams:
+    """Each prompt has its own seed, or equal prompts in one request would get equal answers."""
+    return dataclasses.replace(params, seed=(seed + index) % 2**64 if index else seed)
+
+
+class CompletionReply(OpenAIReply):
+    OBJECT = CHUNK_OBJECT = "text_completion"
+
+    def __init__(
+        self, engine: AsyncEngine, submission: Submission, model_name: str, body: CompletionBody
+    ) -> None:
+        super().__init__(engine, submission, model_name, body)
+        self._body = body
+        self._begun: set[int] = set()
+        self._logprobs: dict[int, CompletionLogprobs] = {}
+
+    def new_choices(self) -> list[dict[str, Any]]:
+        choices = []
+        for number, request in enumerate(self.requests):
+            record = request.record
+            if self._body.echo and not _has_read_prompt(record):
+                continue
+            for piece in request.take():
+                if piece.text or piece.scores or piece.finish_reason:
+                    index = number * len(record.choices) + piece.choice
+                    choices.append(self._choice(index, piece, record))
+        return choices
+
+    def whole_choices(self) -> list[dict[str, Any]]:
+        return self.new_choices()
+
+    def _choice(self, index: int, piece: Piece, record: RequestRecord) -> dict[str, Any]:
+        echoed = "" if index in self._begun else self._begin(index, record)
+        choice = {
+            "index": index,
+            "text": echoed + piece.text,
+            "logprobs": None,
+            "finish_reason": piece.finish_reason,
+        }
+        if logprobs := self._logprobs.get(index):
+            logprobs.add_output(piece.scores)
+            choice["logprobs"] = logprobs.take()
+        if piece.finish_reason is not None:
+            choice["stop_reason"] = piece.stop_reason
+        if (count := self._body.prompt_logprobs) is not None:
+            scores = record.prompt_scores or []
+            choice["prompt_logprobs"] = prompt_logprobs(scores, count, self.tokenizer)
+        return choice
+
+    def _begin(self, index: int, record: RequestRecord) -> str:
+        """Prepares for a choice's first chunk, and returns the text to put in front of it."""
+        self._begun.add(index)
+        token_ids = record.request.prompt_token_ids
+        echoed = ""
+        if self._body.echo:
+            echoed = record.prompt or self.tokenizer.decode(token_ids, skip_special_tokens=False)
+        if (count := self._body.logprobs) is not None:
+            skips = record.request.params.skip_special_tokens
+            self._logprobs[index] = CompletionLogprobs(self.tokenizer, count, skips)
+            if self._body.echo:
+                self._logprobs[index].add_prompt(token_ids[0], record.prompt_scores or [], echoed)
+        return echoed
+
+
+def _has_read_prompt(record: RequestRecord) -> bool:
+    """The prompt's scores come with choice 0, and every choice's echo needs them."""
+    first = record.choices[0]
+    return bool(first.token_ids) or first.finish_reason is not None

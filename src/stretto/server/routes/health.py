@@ -1,0 +1,16 @@
+"""/health: whether the model can answer. It needs no key, and never waits for the worker."""
+
+from fastapi import APIRouter, Request, Response
+
+from stretto.errors import EngineError
+from stretto.server.responses import JSONResponse
+from stretto.server.service import Service
+
+router = APIRouter()
+
+
+@router.api_route("/health", methods=["GET", "HEAD"])
+async def health(request: Request) -> Response:
+    if failure := Service.of(request).engine.failure:
+        raise EngineError(failure)
+    return JSONResponse({"status": "ok"})

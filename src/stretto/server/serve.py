@@ -1,0 +1,54 @@
+"""Starts the server: takes the port, loads the model, and answers until it is told to stop."""
+
+import errno
+import gc
+import logging
+import socket
+from importlib import import_module
+
+from stretto.config import EngineConfig
+from stretto.errors import ConfigError
+from stretto.llm import start_engine
+
+logger = logging.getLogger("stretto")
+
+
+def serve(
+    config: EngineConfig, host: str, port: int, model_name: str, api_key: str | None = None
+) -> None:
+    with listen(host, port) as listener:
+        # Importing the web libraries takes about as long as loading a small model.
+        engine = start_engine(config, while_loading=lambda: import_module("stretto.server.http"))
+        try:
+            from stretto.server.http import HTTPServer
+            from stretto.server.service import Service
+
+            server = HTTPServer(Service(engine, model_name, api_key))
+            gc.freeze()  # a collection that walked the libraries would stall every stream
+            logger.info("Serving %s at %s/v1", model_name, _url(listener))
+            server.run([listener])
+        finally:
+            engine.shutdown()
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Clients that connect before the model is loaded wait in this socket's backlog."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        # A name such as localhost has both kinds of address, and more clients try IPv4.
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return socket.create_server(address[:2], family=family, backlog=socket.SOMAXCONN)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise ConfigError(
+                f"Port {port} on {host} is in use. Stop the program that holds it, or choose "
+                "another with --port."
+            ) from error
+        raise ConfigError(
+            f"Cannot listen on {host} port {port}: {error}. Check --host and --port."
+        ) from error
+
+
+def _url(listener: socket.socket) -> str:
+    host, port, *_ = listener.getsockname()
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,0 +1,65 @@
+"""Refuses the fields of OpenAI's and vLLM's APIs that would change an answer and are not built.
+
+To ignore one would be to answer a different question than the client asked.
+"""
+
+from stretto.errors import RequestError
+from stretto.server.fields import Fields
+
+_NO_TOOLS = "tool calling is not supported"
+_NO_GRAMMARS = "structured output is not supported"
+_ONLY_TEXT = "this model writes only text"
+_ONE_PASS = "choices are sampled and never ranked, so use n"
+
+# name: (why it is refused, the values that ask for nothing, beside false and empty ones)
+_UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
+    "tools": (_NO_TOOLS, ()),
+    "tool_choice": (_NO_TOOLS, ("none", "auto")),
+    "functions": (_NO_TOOLS, ()),
+    "function_call": (_NO_TOOLS, ("none", "auto")),
+    "web_search_options": (_NO_TOOLS, ()),
+    "response_format": (_NO_GRAMMARS, ({"type": "text"},)),
+    "structured_outputs": (_NO_GRAMMARS, ()),
+    "guided_json": (_NO_GRAMMARS, ()),
+    "guided_regex": (_NO_GRAMMARS, ()),
+    "guided_choice": (_NO_GRAMMARS, ()),
+    "guided_grammar": (_NO_GRAMMARS, ()),
+    "audio": (_ONLY_TEXT, ()),
+    "modalities": (_ONLY_TEXT, (["text"],)),
+    "best_of": (_ONE_PASS, (1,)),
+    "use_beam_search": (_ONE_PASS, ()),
+    "length_penalty": (_ONE_PASS, (1,)),
+    "suffix": ("filling in the middle of a text is not supported", ()),
+    "prediction": ("predicted outputs are not supported", ()),
+    "reasoning_effort": ("a model's thinking is set with chat_template_kwargs", ("none",)),
+    "verbosity": ("an answer's length is set by the prompt and max_tokens", ("medium",)),
+    "moderation": ("there is no moderation model", ()),
+    "store": ("completions are never stored", ()),
+    "truncate_prompt_tokens": ("prompts are never cut", ()),
+    "prompt_embeds": ("a prompt must be text or token ids", ()),
+    "documents": ("a template's variables go in chat_template_kwargs", ()),
+    "return_token_ids": ("replies hold no token ids", ()),
+    "return_tokens_as_token_ids": ("replies hold no token ids", ()),
+    "chat_template": ("the template is chosen at start-up, with --chat-template", ()),
+    "logits_processors": ("processors are chosen at start-up, with --logits-processors", ()),
+}
+_ASKS_WHEN_EMPTY = ("web_search_options", "guided_json")
+
+
+def refuse_unsupported(fields: Fields) -> None:
+    for name, value in fields.items():
+        if name not in _UNSUPPORTED:
+            continue
+        reason, harmless = _UNSUPPORTED[name]
+        if name == "best_of" and value == fields.get("n"):
+            continue  # every candidate is returned, so none has to be ranked
+        if (value or name in _ASKS_WHEN_EMPTY) and value not in harmless:
+            raise unsupported(name, value, reason)
+
+
+def unsupported(name: str, value: object, reason: str) -> RequestError:
+    return RequestError(
+        f"{name}={value!r:.60} cannot be honoured: {reason}. Leave it out.",
+        name,
+        code="unsupported_parameter",
+    )
