@@ -1,0 +1,74 @@
+"""`stretto bench`."""
+
+import logging
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stretto.cli.flags import engine_command
+from stretto.config import EngineConfig, format_bytes
+
+if TYPE_CHECKING:
+    from stretto.backends.native.limits import Limits
+    from stretto.cli.timing import Speeds
+    from stretto.stages.stage import StageInfo
+
+
+@engine_command(log_level=logging.WARNING)
+def bench(
+    config: EngineConfig,
+    input_len: Annotated[int, typer.Option(min=1, help="Tokens in the timed prompt.")] = 512,
+    output_len: Annotated[int, typer.Option(min=2, help="Tokens in each timed answer.")] = 64,
+    batch_size: Annotated[int, typer.Option(min=1, help="Streams in the timed batch.")] = 16,
+) -> None:
+    """Measure a model's speed on this machine, beside the machine's limits."""
+    from rich.console import Console
+
+    from stretto.backends.native.limits import measure_limits
+    from stretto.cli.timing import measure_speeds
+    from stretto.front.local_engine import LocalEngine
+
+    engine = LocalEngine.load(config)
+    with Console(stderr=True).status("Measuring", refresh_per_second=1):
+        speeds = measure_speeds(engine, input_len, output_len, batch_size)
+        limits = measure_limits(engine.stage.info.threads)
+    _print_report(config, engine.stage.info, speeds, limits, input_len, batch_size)
+
+
+def _print_report(
+    config: EngineConfig,
+    info: "StageInfo",
+    speeds: "Speeds",
+    limits: "Limits",
+    input_len: int,
+    batch_size: int,
+) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    # One stream reads every weight once for each token, so memory sets its limit.
+    read_gb_s = speeds.single_tok_s * info.weight_bytes / 1e9
+    table = Table("", Column("tokens/s", justify="right"), "", box=None, pad_edge=False)
+    table.add_row(f"prompt of {input_len}", f"{speeds.prompt_tok_s:,.0f}")
+    table.add_row(
+        "one stream",
+        f"{speeds.single_tok_s:,.1f}",
+        f"reads {read_gb_s:.1f} GB/s, {read_gb_s / limits.read_gb_s:.0%} of the limit",
+    )
+    table.add_row(
+        f"{batch_size} streams",
+        f"{speeds.batch_tok_s:,.1f}",
+        f"{speeds.batch_tok_s / speeds.single_tok_s:.1f} times one stream",
+    )
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(
+        f"{config.model}: {config.quantize or 'as stored'}, {format_bytes(info.weight_bytes)}, "
+        f"{info.backend}, threads: {info.threads}\n",
+        soft_wrap=True,
+    )
+    console.print(table)
+    console.print(
+        f"\nPython's share of a single-stream step: {speeds.python_share:.1%}\n"
+        f"This machine's limits: {limits.read_gb_s:.1f} GB/s read, "
+        f"{limits.fp32_gmac_s:.0f} GMAC/s in float32"
+    )

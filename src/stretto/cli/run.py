@@ -1,0 +1,138 @@
+"""`stretto run`."""
+
+import codecs
+import logging
+import sys
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from stretto.cli.flags import engine_command
+from stretto.cli.terminal import show
+from stretto.config import EngineConfig
+from stretto.errors import ConfigError, EngineError, RequestError
+from stretto.front.prompts import ChatPrompt, Message, RawPrompt
+from stretto.params import SamplingParams
+
+if TYPE_CHECKING:
+    from stretto.front.local_engine import LocalEngine
+
+logger = logging.getLogger("stretto")
+
+
+@engine_command(log_level=logging.WARNING)
+def run(
+    config: EngineConfig,
+    prompt: Annotated[
+        str | None, Argument(metavar="PROMPT", help="By default, standard input.")
+    ] = None,
+    system: Annotated[str | None, Option(help="The chat's system message.")] = None,
+    raw: Annotated[
+        bool, Option("--raw", help="Continue the prompt, with no chat template.")
+    ] = False,
+    max_tokens: Annotated[int | None, Option(help="The most tokens in an answer.")] = None,
+    temperature: Annotated[float | None, Option(help="0 always takes the likeliest token.")] = None,
+    top_k: Annotated[int | None, Option(help="Draw from this many likeliest tokens.")] = None,
+    top_p: Annotated[float | None, Option(help="Draw from this share of the probability.")] = None,
+    min_p: Annotated[float | None, Option(help="Drop tokens under this share of the best.")] = None,
+    repetition_penalty: Annotated[float | None, Option(help="Above 1 discourages repeats.")] = None,
+    seed: Annotated[int | None, Option(help="The same seed gives the same answer.")] = None,
+    stop: Annotated[list[str] | None, Option(help="End at this text. Repeat it for more.")] = None,
+) -> None:
+    """Answer one prompt, or chat in the terminal.
+
+    A sampling flag that is left out takes its value from the model's generation config.
+    """
+    params = SamplingParams(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        stop=stop,
+    )
+    if raw and system is not None:
+        raise ConfigError("--raw has no chat to put --system in. Leave one of them out.")
+    if prompt is None and (raw or sys.stdin is None or not sys.stdin.isatty()):
+        prompt = _read_standard_input()
+    if prompt is not None and not prompt.strip():
+        raise ConfigError(
+            "There is nothing to answer. Give a PROMPT, pipe one in, or run this in a terminal "
+            "to chat."
+        )
+
+    from stretto.front.local_engine import LocalEngine
+
+    engine = LocalEngine.load(config)
+    history: list[Message] = [] if system is None else [{"role": "system", "content": system}]
+    if prompt is None:
+        _chat(engine, history, params)
+    elif raw:
+        _answer(engine, RawPrompt(prompt), params)
+    else:
+        _answer(engine, ChatPrompt([*history, {"role": "user", "content": prompt}]), params)
+
+
+def _read_standard_input() -> str:
+    data = sys.stdin.buffer.read() if sys.stdin else b""
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace")
+    return text.replace("\r\n", "\n").removesuffix("\n")
+
+
+def _chat(engine: "LocalEngine", opening: list[Message], params: SamplingParams) -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401  (importing it gives `input` line editing and a history)
+
+    _note("Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D leaves.")
+    history = opening
+    while (line := _ask()) is not None:
+        if line.strip() == "/clear":
+            history = opening
+        elif line.strip():
+            turn = [*history, {"role": "user", "content": line}]
+            try:
+                answer = _answer(engine, ChatPrompt(turn), params)
+            except KeyboardInterrupt:
+                _note("Stopped. That turn is left out of the chat.")
+            except RequestError as error:
+                if error.code != "context_length_exceeded":
+                    raise
+                _note(f"{error} /clear starts afresh.")
+            else:
+                history = [*turn, {"role": "assistant", "content": answer}]
+
+
+def _ask() -> str | None:
+    try:
+        if sys.stdout.isatty():
+            return input("> ")
+        print("> ", end="", file=sys.stderr, flush=True)  # a file gets only the answers
+        return input()
+    except (EOFError, KeyboardInterrupt):
+        _note("")
+        return None
+
+
+def _answer(engine: "LocalEngine", prompt: RawPrompt | ChatPrompt, params: SamplingParams) -> str:
+    request = engine.intake.open("run", prompt, params)
+    try:
+        with closing(engine.steps([request])) as steps:
+            for _ in steps:
+                for piece in request.take():
+                    show(piece.text)
+    finally:
+        show("\n")
+    if request.record.error is not None:
+        raise EngineError(request.record.error)
+    (choice,) = request.record.choices
+    if choice.finish_reason == "length" and len(choice.token_ids) != params.max_tokens:
+        logger.warning("The answer was cut short, because the model's context is full.")
+    return choice.text
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr)

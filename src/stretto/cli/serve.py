@@ -1,0 +1,32 @@
+"""`stretto serve`."""
+
+import logging
+from typing import Annotated
+
+import typer
+
+from stretto.cli.flags import engine_command
+from stretto.config import EngineConfig
+from stretto.errors import ConfigError
+
+
+@engine_command(log_level=logging.INFO)
+def serve(
+    config: EngineConfig,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    served_model_name: Annotated[
+        str | None, typer.Option(help="What requests call the model. By default, MODEL.")
+    ] = None,
+    api_key: Annotated[
+        str | None, typer.Option(help="Require this bearer token on every route but /health.")
+    ] = None,
+) -> None:
+    """Serve a model over OpenAI's HTTP API."""
+    if api_key is not None and not api_key.strip():
+        # Most likely an unset shell variable, and the server must not come up unguarded.
+        raise ConfigError("--api-key is empty. Give a key, or leave the flag out to need none.")
+
+    from stretto.server.serve import serve as run_server
+
+    run_server(config, host, port, served_model_name or config.model, api_key and api_key.strip())

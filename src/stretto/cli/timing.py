@@ -1,0 +1,90 @@
+"""Times a loaded model on random prompts, for `stretto bench`."""
+
+import random
+import statistics
+import time
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stretto.errors import ConfigError, EngineError
+from stretto.front.local_engine import LocalEngine
+from stretto.front.open_request import OpenRequest
+from stretto.front.prompts import RawPrompt
+from stretto.params import SamplingParams
+
+_ROUNDS = 3
+_STREAM_PROMPT_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """Each is the median of several rounds, since a machine's speed drifts."""
+
+    prompt_tok_s: float
+    single_tok_s: float
+    batch_tok_s: float
+    python_share: float  # of a single stream's step
+
+
+class _Mark(NamedTuple):
+    at_s: float
+    tokens: int
+    step_s: float
+    compute_s: float
+
+
+def measure_speeds(engine: LocalEngine, input_len: int, output_len: int, batch_size: int) -> Speeds:
+    needed = max(input_len + 1, _STREAM_PROMPT_TOKENS + output_len)
+    if needed > (context := engine.stage.info.max_model_len):
+        raise ConfigError(
+            f"The benchmark needs a context of {needed} tokens, but the model's is {context}. "
+            "Lower --input-len or --output-len."
+        )
+    _time_prompt(engine, input_len)  # the first pass also pays for touching fresh memory
+    prompts, singles, batches = [], [], []
+    for _ in range(_ROUNDS):
+        prompts.append(_time_prompt(engine, input_len))
+        singles.append(_time_streams(engine, 1, output_len))
+        batches.append(_time_streams(engine, batch_size, output_len))
+    return Speeds(
+        prompt_tok_s=statistics.median(prompts),
+        single_tok_s=statistics.median(speed for speed, _ in singles),
+        batch_tok_s=statistics.median(speed for speed, _ in batches),
+        python_share=statistics.median(share for _, share in singles),
+    )
+
+
+def _time_prompt(engine: LocalEngine, length: int) -> float:
+    requests = [_random_request(engine, length, 1)]
+    start_s = time.perf_counter()
+    engine.run(requests)
+    return length / (_mark(engine, requests).at_s - start_s)
+
+
+def _time_streams(engine: LocalEngine, count: int, length: int) -> tuple[float, float]:
+    """Returns tokens a second and Python's share, counted from when the last prompt was read."""
+    requests = [_random_request(engine, _STREAM_PROMPT_TOKENS, length) for _ in range(count)]
+    start = None
+    for _ in engine.steps(requests):
+        if start is None and all(request.record.choices[0].token_ids for request in requests):
+            start = _mark(engine, requests)
+    end = _mark(engine, requests)
+    assert start is not None
+    python_share = 1 - (end.compute_s - start.compute_s) / (end.step_s - start.step_s)
+    return (end.tokens - start.tokens) / (end.at_s - start.at_s), python_share
+
+
+def _random_request(engine: LocalEngine, input_len: int, output_len: int) -> OpenRequest:
+    # Random, so that no part of it is in the prefix cache.
+    prompt = RawPrompt(random.choices(range(engine.stage.info.vocab_size), k=input_len))
+    params = SamplingParams(temperature=0, max_tokens=output_len, ignore_eos=True)
+    return engine.intake.open("bench", prompt, params)
+
+
+def _mark(engine: LocalEngine, requests: list[OpenRequest]) -> _Mark:
+    for request in requests:
+        if request.record.error is not None:
+            raise EngineError(request.record.error)
+    stats = engine.stage.stats()
+    tokens = sum(len(request.record.choices[0].token_ids) for request in requests)
+    return _Mark(time.perf_counter(), tokens, stats.step_s, stats.compute_s)
