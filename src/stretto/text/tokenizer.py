@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import tokenizers
+from tokenizers import decoders, pre_tokenizers
 
 from stretto.errors import ModelError, RequestError
 from stretto.loading.folder import read_optional_json, read_text
@@ -56,8 +57,10 @@ class Tokenizer:
         if "added_tokens_decoder" not in config:  # the older layout
             config |= read_optional_json(folder / "special_tokens_map.json")
         named_tokens = _named_tokens(config)
+        model_type = str(read_optional_json(folder / "config.json").get("model_type"))
         try:
             backend = tokenizers.Tokenizer.from_str(source)
+            _place_spaces_as_configured(backend, config, model_type)
             _add_configured_tokens(backend, config, named_tokens.values())
         except Exception as error:  # the library raises nothing narrower
             raise ModelError(
@@ -142,6 +145,31 @@ def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
         if name.endswith("_token") and isinstance(text, str) and text:
             named[name] = text
     return named
+
+
+def _place_spaces_as_configured(
+    backend: tokenizers.Tokenizer, config: Mapping[str, Any], model_type: str
+) -> None:
+    """For Llama's SentencePiece, transformers lets the config say where a text gains a space.
+
+    It goes before the whole text, and with `legacy` also after each control token. For Mistral's
+    models, tokenizer.json has the last word.
+    """
+    if (
+        config.get("tokenizer_class") not in ("LlamaTokenizer", "LlamaTokenizerFast")
+        or model_type.startswith(("mistral", "ministral", "mixtral"))
+        or not getattr(backend.model, "byte_fallback", False)
+    ):
+        return
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if config.get("add_prefix_space") is False:
+        scheme = "never"
+    else:
+        scheme = "always" if config.get("legacy") else "first"
+        steps.append(decoders.Strip(" ", left=1))
+    backend.normalizer = None
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    backend.decoder = decoders.Sequence(steps)
 
 
 def _add_configured_tokens(
