@@ -78,7 +78,9 @@ class SamplingParams:
         if not isinstance(self.extra_args, dict | None):
             raise _refuse("extra_args", "be a dict", self.extra_args)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise _refuse("min_tokens", f"not exceed max_tokens ({self.max_tokens})", self.min_tokens)
+            raise _refuse(
+                "min_tokens", f"not exceed max_tokens ({self.max_tokens})", self.min_tokens
+            )
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)

@@ -1,0 +1,95 @@
+"""What the engine asks of a back end: hold weights and state, run passes, and pick tokens."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stretto.backends.state import StateGroup
+from stretto.backends.weights import Matrix, Stored, Vector, WeightFormat
+from stretto.config import KVCacheDtype
+
+Array = Any  # the back end's own two-dimensional float32 array: numpy's or torch's
+NO_TOKEN = -1  # picked from a row that holds a NaN, or nothing above minus infinity
+
+
+class Batch(NamedTuple):
+    """A step's tokens, one sequence after another. Each back end makes its own arrays of them."""
+
+    token_ids: list[int]
+    starts: list[int]  # each sequence's first position in this step
+    counts: list[int]  # and how many tokens it has here
+    tables: list[list[list[int]]]  # by sequence, then group: its blocks, in order
+
+
+class BlockStore(Protocol):
+    """The memory behind one group's blocks. A block costs nothing until it is written."""
+
+    @property
+    def group(self) -> StateGroup: ...
+
+    @property
+    def block_bytes(self) -> int: ...
+
+    @property
+    def capacity(self) -> int: ...
+
+    def discard(self, block: int) -> None:
+        """Gives the block's memory back. Its contents become undefined."""
+
+
+class Pass(Protocol):
+    """A compiled pass of a model. One that works row by row, such as a head, needs no batch."""
+
+    def __call__(self, batch: Batch | None, *inputs: Array) -> Array: ...
+
+
+class Backend(Protocol):
+    name: str  # for people
+    identity: str  # everything about the back end that the bits of a result depend on
+    device: Any  # as logits processors are told it
+
+    @property
+    def compute_s(self) -> float:
+        """The time spent in kernels so far."""
+
+    def matrix(
+        self, parts: Sequence[Stored], format: WeightFormat, *, gated: bool = False
+    ) -> Matrix:
+        """Stacks the parts' rows. With `gated`, they are the gate and up of a `GatedMLP`."""
+
+    def vector(self, values: NDArray[np.float32]) -> Vector: ...
+
+    def block_store(
+        self, group: StateGroup, dtype: KVCacheDtype, most_bytes: int
+    ) -> BlockStore: ...
+
+    def compile(
+        self,
+        function: Callable[..., Any],
+        input_widths: Sequence[int] = (),
+        stores: Sequence[BlockStore] = (),
+    ) -> Pass:
+        """Takes `function(ops, *inputs)`, and a store for each group of the state that it uses."""
+
+    def argmax(self, logits: Array) -> list[int]:
+        """Each row's likeliest token. Ties go to the lowest id, here and below."""
+
+    def draw(
+        self,
+        logits: Array,
+        rows: list[int],
+        top_k: list[int],
+        top_p: list[float],
+        uniforms: list[float],
+    ) -> list[int]:
+        """Keeps the `top_k` likeliest tokens of each listed row (all, if it is 0), then the fewest
+        of those that hold `top_p` of their mass. Picks the one at which the kept mass, summed in
+        order of id, passes the row's number in [0, 1).
+        """
+
+    def score(
+        self, logits: Array, token_ids: list[int], top: list[int]
+    ) -> list[tuple[float, int, list[int], list[float]]]:
+        """For each row: its token's logprob and rank, and the `top` likeliest ids and logprobs."""

@@ -1,0 +1,1 @@
+"""The plain reference for every op, run eagerly in PyTorch."""

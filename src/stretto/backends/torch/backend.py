@@ -1,0 +1,72 @@
+"""The reference back end. It is right to float32 rounding, and makes no promise about bits."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from stretto.backends.backend import Batch, BlockStore, Pass
+from stretto.backends.state import StateGroup
+from stretto.backends.torch import picking
+from stretto.backends.torch.ops import TorchOps
+from stretto.backends.torch.state import TorchBlockStore
+from stretto.backends.torch.weights import make_matrix
+from stretto.backends.weights import Matrix, Stored, WeightFormat
+from stretto.config import KVCacheDtype
+
+
+class TorchBackend:
+    def __init__(self, threads: int) -> None:
+        torch.set_num_threads(threads)
+        self.name = "torch"
+        self.identity = f"torch {torch.__version__}"
+        self.device = torch.device("cpu")
+        self.compute_s = 0.0
+
+    def matrix(
+        self, parts: Sequence[Stored], format: WeightFormat, *, gated: bool = False
+    ) -> Matrix:
+        return make_matrix(torch.cat([self.vector(part.to_float32()) for part in parts]), format)
+
+    def vector(self, values: NDArray[np.float32]) -> Tensor:
+        return torch.from_numpy(values)
+
+    def block_store(self, group: StateGroup, dtype: KVCacheDtype, most_bytes: int) -> BlockStore:
+        return TorchBlockStore(group, dtype, most_bytes)
+
+    def compile(
+        self,
+        function: Callable[..., Any],
+        input_widths: Sequence[int] = (),
+        stores: Sequence[BlockStore] = (),
+    ) -> Pass:
+        def run(batch: Batch | None, *inputs: Tensor) -> Any:
+            start = time.perf_counter()
+            ops = TorchOps(batch or Batch([], [], [], []), cast(list[TorchBlockStore], stores))
+            output = function(ops, *inputs)
+            self.compute_s += time.perf_counter() - start
+            return output
+
+        return run
+
+    def argmax(self, logits: Tensor) -> list[int]:
+        return [picking.argmax(row) for row in logits]
+
+    def draw(
+        self,
+        logits: Tensor,
+        rows: list[int],
+        top_k: list[int],
+        top_p: list[float],
+        uniforms: list[float],
+    ) -> list[int]:
+        return list(map(picking.draw, logits[rows], top_k, top_p, uniforms))
+
+    def score(
+        self, logits: Tensor, token_ids: list[int], top: list[int]
+    ) -> list[tuple[float, int, list[int], list[float]]]:
+        return list(map(picking.score, logits, token_ids, top))

@@ -1,0 +1,73 @@
+"""Matrices on the reference back end: float32, rounded to the values that their format holds."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from stretto.backends.weights import WeightFormat
+
+_BLOCK = 32
+_BITS = {"q8": 8, "q6": 6, "q4": 4}
+# Where a block's largest weight is tried, in steps beyond the most negative code.
+_REACHES = (0.0, -0.25, 0.25, -0.5, 0.5, -0.75, 0.75, -1.0, -1.25)
+
+
+@dataclass(frozen=True, eq=False)
+class TorchMatrix:
+    values: Tensor
+    quantised: bool
+
+    @property
+    def outputs(self) -> int:
+        return self.values.shape[0]
+
+    @property
+    def inputs(self) -> int:
+        return self.values.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
+
+def make_matrix(values: Tensor, format: WeightFormat) -> TorchMatrix:
+    if format not in _BITS:
+        return TorchMatrix(values, quantised=False)
+    return TorchMatrix(_round_weights(values, _BITS[format]), quantised=True)
+
+
+def round_activations(x: Tensor) -> Tensor:
+    """To int8, with a scale for each block of each token."""
+    blocks = _to_blocks(x)
+    scale = blocks.abs().amax(-1, keepdim=True) / 127
+    return _from_blocks(_divide(blocks, scale).round() * scale, x)
+
+
+def _round_weights(values: Tensor, bits: int) -> Tensor:
+    """Tries a few grids for each block, and keeps the scale with the least squared error."""
+    half = 2 ** (bits - 1)
+    blocks = _to_blocks(values)
+    extreme = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True))
+    best_scale = best_gain = torch.zeros_like(extreme)
+    for reach in _REACHES:
+        codes = _divide(blocks, extreme / -(half + reach)).round().clamp(-half, half - 1)
+        overlap = (blocks * codes).sum(-1, keepdim=True)
+        scale = _divide(overlap, (codes * codes).sum(-1, keepdim=True))
+        better = scale * overlap > best_gain
+        best_scale = torch.where(better, scale, best_scale)
+        best_gain = torch.where(better, scale * overlap, best_gain)
+    scale = best_scale.half().float()
+    return _from_blocks(_divide(blocks, scale).round().clamp(-half, half - 1) * scale, values)
+
+
+def _divide(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where(b == 0, 0, a / b)
+
+
+def _to_blocks(x: Tensor) -> Tensor:
+    return torch.nn.functional.pad(x, (0, -x.shape[1] % _BLOCK)).reshape(len(x), -1, _BLOCK)
+
+
+def _from_blocks(blocks: Tensor, like: Tensor) -> Tensor:
+    return blocks.flatten(1)[:, : like.shape[1]]

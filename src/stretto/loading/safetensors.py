@@ -1,0 +1,128 @@
+"""Reads tensors in place from a folder's safetensors files.
+
+The `safetensors` package cannot hand bfloat16 to numpy, and it copies what it reads.
+"""
+
+import hashlib
+import json
+import math
+import mmap
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stretto.backends.weights import FloatFormat, Stored
+from stretto.errors import ModelError
+from stretto.loading.folder import read_json
+
+_DTYPES: dict[str, tuple[FloatFormat, str]] = {
+    "F32": ("f32", "<f4"),
+    "F16": ("f16", "<f2"),
+    "BF16": ("bf16", "<u2"),
+}
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_SAMPLE_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class _Entry:
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    start: int  # from the start of the file
+    end: int
+
+
+class Checkpoint:
+    """Follows the index if there is one, so that stray files beside the shards are never read."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        index = folder / "model.safetensors.index.json"
+        if not index.exists():
+            self._entries = _read_header(folder / "model.safetensors")
+            return
+        files = read_json(index).get("weight_map")
+        if not isinstance(files, dict) or not all(map(_is_in_folder, files.values())):
+            raise ModelError(f"{index} does not map tensors to files in its folder.")
+        headers = {file: _read_header(folder / file) for file in sorted(set(files.values()))}
+        self._entries = {
+            name: headers[file][name] for name, file in files.items() if name in headers[file]
+        }
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Stored:
+        """Maps the tensor alone, so that its pages leave the process when it is dropped."""
+        entry = self._entries.get(name)
+        if entry is None:
+            raise ModelError(
+                f"The weights in {self._folder} have no tensor {name}. Download the model again."
+            )
+        where = f"The tensor {name} in {entry.path}"
+        if entry.dtype not in _DTYPES:
+            raise ModelError(f"{where} is {entry.dtype}. Use weights in {', '.join(_DTYPES)}.")
+        if entry.shape != shape:
+            raise ModelError(f"{where} has shape {entry.shape}, but config.json implies {shape}.")
+        format, dtype = _DTYPES[entry.dtype]
+        if entry.end - entry.start != math.prod(shape) * np.dtype(dtype).itemsize:
+            raise ModelError(f"{where} does not fill its shape. Download the model again.")
+        skip = entry.start % mmap.ALLOCATIONGRANULARITY
+        with entry.path.open("rb") as file:
+            length, offset = entry.end - entry.start + skip, entry.start - skip
+            memory = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=offset)
+        data = np.frombuffer(memory, dtype, offset=skip).reshape(shape)
+        return Stored(format, data if data.flags.aligned else data.copy())
+
+    def digest(self) -> str:
+        """Of every tensor's name, type, shape and middle 4 KiB: enough to tell fine-tunes apart."""
+        digest = hashlib.sha256()
+        for name, entry in sorted(self._entries.items()):
+            start = max(entry.start, (entry.start + entry.end - _SAMPLE_BYTES) // 2)
+            with entry.path.open("rb", buffering=0) as file:
+                file.seek(start)
+                sample = file.read(min(_SAMPLE_BYTES, entry.end - start))
+            digest.update(repr((name, entry.dtype, entry.shape)).encode() + sample)
+        return digest.hexdigest()
+
+
+def _is_in_folder(file: Any) -> bool:
+    return isinstance(file, str) and not Path(file).is_absolute() and ".." not in Path(file).parts
+
+
+def _read_header(path: Path) -> dict[str, _Entry]:
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = file.read(length if length <= _MAX_HEADER_BYTES else 0)
+    except OSError as error:
+        raise ModelError(
+            f"Cannot read {path}: {error.strerror}. Download the model again."
+        ) from error
+    try:
+        entries = {
+            name: _parse_entry(path, 8 + length, fields)
+            for name, fields in json.loads(header).items()
+            if name != "__metadata__"
+        }
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise ModelError(
+            f"{path} is cut off, or is not a safetensors file. Download it again "
+            "(in a git clone, with `git lfs pull`)."
+        ) from error
+    needed = max((entry.end for entry in entries.values()), default=0)
+    if needed > size:
+        raise ModelError(f"{path} is cut off: it has {size} of {needed} bytes. Download it again.")
+    return entries
+
+
+def _parse_entry(path: Path, data_start: int, fields: Any) -> _Entry:
+    start, end = map(int, fields["data_offsets"])
+    if not 0 <= start <= end:
+        raise ValueError("offsets out of order")
+    shape = tuple(map(int, fields["shape"]))
+    return _Entry(path, str(fields["dtype"]), shape, data_start + start, data_start + end)

@@ -1,0 +1,37 @@
+"""The architectures that Stretto runs, by the name in `config.json`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from stretto.errors import ModelError
+from stretto.models import llama, qwen
+from stretto.models.model import Model, Weights
+from stretto.models.settings import Settings
+
+
+@dataclass(frozen=True)
+class Architecture:
+    model_type: str
+    read_config: Callable[[Settings, int | None], Any]  # given the user's `max_model_len`
+    build: Callable[[Any, Weights], Model]
+
+
+ARCHITECTURES = {
+    "LlamaForCausalLM": Architecture("llama", llama.read_llama, llama.Llama),
+    "MistralForCausalLM": Architecture("mistral", llama.read_mistral, llama.Llama),
+    "Qwen2ForCausalLM": Architecture("qwen2", qwen.read_qwen2, llama.Llama),
+    "Qwen3ForCausalLM": Architecture("qwen3", qwen.read_qwen3, llama.Llama),
+}
+
+
+def find_architecture(settings: Settings) -> Architecture:
+    """Goes by `architectures`, and by `model_type` only where that is missing."""
+    names, model_type = settings.texts("architectures"), settings.text("model_type", "unnamed")
+    for name, architecture in ARCHITECTURES.items():
+        if name in names or (not names and model_type == architecture.model_type):
+            return architecture
+    raise ModelError(
+        f"The architecture {names[0] if names else model_type!r} is not supported; "
+        f"use a model that is one of {', '.join(ARCHITECTURES)}."
+    )
