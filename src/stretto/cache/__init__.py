@@ -1,0 +1,1 @@
+"""Decides which sequence holds which memory. It touches no array."""

@@ -1,0 +1,63 @@
+"""One count of bytes for everything that a worker caches."""
+
+from collections import OrderedDict
+from typing import Protocol
+
+
+class Evictable(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+    def evict(self) -> None:
+        """Forgets the contents, and gives the memory back to the system."""
+
+
+class Ledger:
+    """Bytes are held by requests, promised to them, or idle: kept in case they are wanted again.
+
+    Held and promised bytes together never pass the budget, and nor do held and idle ones. So a
+    promise evicts nothing until it is taken up.
+    """
+
+    def __init__(self, budget_bytes: int) -> None:
+        self.budget_bytes = budget_bytes
+        self.held_bytes = 0
+        self.promised_bytes = 0
+        self.idle_bytes = 0
+        self._idle: OrderedDict[Evictable, None] = OrderedDict()  # the next to go is first
+
+    @property
+    def room_bytes(self) -> int:
+        return self.budget_bytes - self.held_bytes - self.promised_bytes
+
+    def promise(self, nbytes: int) -> None:
+        """A negative count takes a promise back."""
+        assert nbytes <= self.room_bytes
+        self.promised_bytes += nbytes
+
+    def charge(self, nbytes: int) -> None:
+        """Holds new memory, evicting as much as that takes."""
+        assert nbytes <= self.room_bytes
+        while (victim := self.next_victim(nbytes)) is not None:
+            del self._idle[victim]
+            self.idle_bytes -= victim.nbytes
+            victim.evict()
+        self.held_bytes += nbytes
+
+    def next_victim(self, nbytes: int) -> Evictable | None:
+        """What charging this much would evict first. Its owner may rather reuse it in place."""
+        if self.held_bytes + self.idle_bytes + nbytes <= self.budget_bytes:
+            return None
+        return next(iter(self._idle))
+
+    def set_idle(self, entry: Evictable, *, useful: bool) -> None:
+        self.held_bytes -= entry.nbytes
+        self.idle_bytes += entry.nbytes
+        self._idle[entry] = None
+        self._idle.move_to_end(entry, last=useful)
+
+    def set_held(self, entry: Evictable) -> None:
+        assert entry.nbytes <= self.room_bytes
+        del self._idle[entry]
+        self.idle_bytes -= entry.nbytes
+        self.held_bytes += entry.nbytes
