@@ -1,0 +1,1 @@
+"""Turns logits into tokens: the persistent batch, logits processors and the sampler."""

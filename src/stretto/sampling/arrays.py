@@ -1,0 +1,24 @@
+"""The few array functions that sampling needs, for numpy and torch alike."""
+
+import sys
+from typing import Any
+
+from stretto.backends.backend import Array
+
+
+def library(array: Array) -> Any:
+    """numpy or torch, which agree on the names that are used here."""
+    return sys.modules[type(array).__module__.partition(".")[0]]
+
+
+def floats(values: list[float], like: Array) -> Array:
+    return library(like).asarray(values, dtype=like.dtype, device=like.device)
+
+
+def indices(values: list[int], like: Array) -> Array:
+    module = library(like)
+    return module.asarray(values, dtype=module.int64, device=like.device)
+
+
+def copy(array: Array) -> Array:
+    return library(array).asarray(array, copy=True)

@@ -1,0 +1,129 @@
+"""The interface of a logits processor, and bases for those that keep something for each row."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from stretto.backends.backend import Array
+from stretto.params import SamplingParams
+from stretto.sampling.update import BatchUpdate, MoveDirectionality
+
+State = TypeVar("State")
+
+
+@dataclass(frozen=True)
+class ProcessorConfig:
+    """What a processor is told about the engine that it serves."""
+
+    vocab_size: int
+    max_num_seqs: int
+    max_model_len: int
+
+
+class LogitsProcessor(ABC):
+    """One instance serves the whole batch.
+
+    Its result for a row may depend only on that row's logits, params, prompt ids and output ids.
+    A row may be added again after a pause, and a result may be discarded.
+    """
+
+    def __init__(self, config: ProcessorConfig, device: Any, is_pin_memory: bool) -> None:  # noqa: B027
+        pass
+
+    @classmethod  # noqa: B027
+    def validate_params(cls, params: SamplingParams) -> None:
+        """Runs at submission. Raise `ValueError` to refuse that request."""
+
+    @abstractmethod
+    def is_argmax_invariant(self) -> bool:
+        """True if it never changes the likeliest token, so that greedy batches can skip it."""
+
+    @abstractmethod
+    def update_state(self, batch_update: BatchUpdate | None) -> None:
+        """Runs every step, with `None` when no row changed."""
+
+    @abstractmethod
+    def apply(self, logits: Array) -> Array:
+        """Takes and returns `[rows, vocabulary]` float32, and may change it in place."""
+
+
+class LogitsProcessors:
+    """Processors in their given order, split by whether they can change the likeliest token."""
+
+    def __init__(self, logitsprocs: Iterable[LogitsProcessor] | None = None) -> None:
+        self.argmax_invariant: list[LogitsProcessor] = []
+        self.non_argmax_invariant: list[LogitsProcessor] = []
+        for processor in logitsprocs or ():
+            invariant = processor.is_argmax_invariant()
+            (self.argmax_invariant if invariant else self.non_argmax_invariant).append(processor)
+
+    @property
+    def all(self) -> Iterator[LogitsProcessor]:
+        return iter(self.argmax_invariant + self.non_argmax_invariant)
+
+
+class RowStateProcessor(LogitsProcessor, Generic[State]):
+    """Keeps `states`, by row, for just the rows that it has work for."""
+
+    def __init__(self, config: ProcessorConfig, device: Any, is_pin_memory: bool) -> None:
+        self.states: dict[int, State] = {}
+
+    @abstractmethod
+    def new_state(
+        self, params: SamplingParams, prompt_ids: list[int], output_ids: list[int]
+    ) -> State | None: ...
+
+    def update_state(self, batch_update: BatchUpdate | None) -> None:
+        if batch_update is None:
+            return
+        for index in batch_update.removed:
+            self._place(index, None)
+        for index, params, prompt_ids, output_ids in batch_update.added:
+            self._place(index, self.new_state(params, prompt_ids, output_ids))
+        for source, destination, direction in batch_update.moved:
+            moving, displaced = self.states.get(source), self.states.get(destination)
+            self._place(source, displaced if direction is MoveDirectionality.SWAP else None)
+            self._place(destination, moving)
+
+    def _place(self, index: int, state: State | None) -> None:
+        if state is None:
+            self.states.pop(index, None)
+        else:
+            self.states[index] = state
+
+
+class AdapterLogitsProcessor(RowStateProcessor[Callable[[Array], Array]]):
+    """Serves functions that are written for one request."""
+
+    @abstractmethod
+    def new_req_logits_processor(self, params: SamplingParams) -> Callable[..., Array] | None:
+        """`None`, or a callable of `(output_ids, row)` or `(prompt_ids, output_ids, row)`."""
+
+    def new_state(
+        self, params: SamplingParams, prompt_ids: list[int], output_ids: list[int]
+    ) -> Callable[[Array], Array] | None:
+        function = self.new_req_logits_processor(params)
+        if function is None:
+            return None
+        if _required_arguments(function) == 3:
+            return partial(function, prompt_ids, output_ids)
+        return partial(function, output_ids)
+
+    def apply(self, logits: Array) -> Array:
+        for index, function in self.states.items():
+            row = logits[index]
+            result = function(row)
+            if result is None:  # numpy would store it as a row of NaN
+                raise TypeError("the request's function must return its row of logits")
+            if result is not row:
+                logits[index] = result
+        return logits
+
+
+def _required_arguments(function: Callable[..., Array]) -> int:
+    parameters = inspect.signature(function).parameters.values()
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return sum(p.default is p.empty for p in positional)
