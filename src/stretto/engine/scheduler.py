@@ -1,0 +1,166 @@
+"""Plans each step under one token budget, and books its results. It touches no array."""
+
+from itertools import count
+
+from stretto.cache.cache import Cache
+from stretto.engine.budget import TokenBudget
+from stretto.engine.plan import Outcome, Outcomes, Plan, Span
+from stretto.engine.policies import Policy
+from stretto.engine.request import Request, Update
+from stretto.engine.roster import Roster
+from stretto.engine.sequence import Sequence
+from stretto.outputs import FinishReason, RequestStatus
+
+_NOTHING = Outcome()
+
+
+class Scheduler:
+    """A plan may be made while another is in flight. Plans land in the order they were made."""
+
+    def __init__(self, cache: Cache, policy: Policy, budget: TokenBudget, max_running: int) -> None:
+        self.roster = Roster(cache)
+        self._cache = cache
+        self._policy = policy
+        self._budget = budget
+        self._max_running = max_running
+        self._arrivals = count()
+
+    def add(self, request: Request) -> None:
+        for choice in range(request.params.n):
+            self.roster.add(Sequence(request, choice, next(self._arrivals), self._cache))
+
+    def pause(self, request_id: str) -> None:
+        for sequence in self.roster.find(request_id):
+            self.roster.suspend(sequence)
+
+    def resume(self, request_id: str) -> None:
+        for sequence in self.roster.find(request_id):
+            self.roster.resume(sequence)
+
+    def abort(self, request_id: str, choice: int | None = None) -> None:
+        for sequence in self.roster.find(request_id):
+            if choice in (None, sequence.choice):
+                self.roster.end(sequence, RequestStatus.CANCELLED)
+
+    def plan(self) -> Plan:
+        """Puts the next step's sequences in flight. An empty plan needs no landing."""
+        running = self.roster.running
+        stalled = [s for s in running.copy() if s in running and not self._make_room(s)]
+        budget = self._budget.tokens(sum(s.status is RequestStatus.DECODE for s in running))
+        if self.roster.waiting and not stalled:
+            self._admit(budget)
+        plan = []
+        for sequence in sorted(running, key=_decoding_first):
+            tokens = min(sequence.gap, budget)
+            if tokens and sequence not in stalled:
+                plan.append(self._put_in_flight(sequence, tokens))
+                budget -= tokens
+        return plan
+
+    def land(self, plan: Plan, outcomes: Outcomes) -> list[Update]:
+        updates = []
+        for span in plan:
+            sequence = span.sequence
+            # What was computed for a sequence that ended in the meantime is discarded.
+            if not sequence.ended and (
+                update := self._book(span, outcomes.get(sequence, _NOTHING))
+            ):
+                updates.append(update)
+            sequence.in_flight -= 1
+            self.roster.settle(sequence)
+        return updates
+
+    def _make_room(self, sequence: Sequence) -> bool:
+        """Reserves what a running sequence needs next, pausing others, or itself, if it must."""
+        while sequence.gap and not self._cache.reserve(
+            sequence.holding, self._policy.horizon(sequence)
+        ):
+            if (
+                not self._pause_one(sequence.request.priority)
+                or sequence not in self.roster.running
+            ):
+                return False
+        return True
+
+    def _pause_one(self, least_priority: int) -> bool:
+        """Pauses the policy's victim unless it is more urgent than this. True if room is freed."""
+        running = self.roster.running
+        if any(s.flagged or s.ended for s in running):
+            return False  # a landing is about to free some, which may be enough
+        victim = self._policy.victim(running)
+        if victim is None or victim.request.priority < least_priority:
+            return False
+        self.roster.pause(victim)
+        return not victim.flagged
+
+    def _admit(self, budget: int) -> None:
+        """Starts waiting sequences in order, for as long as this step has tokens for them."""
+        running = self.roster.running
+        for sequence in self.roster.waiting.copy():
+            priority = sequence.request.priority
+            if sum(s.gap for s in running if _decoding_first(s) <= (True, priority)) >= budget:
+                return
+            holding, limit = sequence.holding, sequence.skippable
+            cached = self._cache.cached_tokens(holding, limit)
+            if any(self._cache.will_publish(s.holding, holding, cached, limit) for s in running):
+                continue
+            while len(running) >= self._max_running or not self._cache.admit(
+                holding, cached, self._policy.horizon(sequence)
+            ):
+                if not self._pause_one(priority + 1):
+                    return
+            self.roster.start(sequence, cached)
+
+    def _put_in_flight(self, sequence: Sequence, tokens: int) -> Span:
+        start, end = sequence.planned, sequence.planned + tokens
+        self._cache.grow(sequence.holding, end)
+        samples = end == sequence.known and sequence.max_tokens > 0
+        if sequence.status is RequestStatus.PREFILL:
+            sequence.prefill_tokens += tokens
+        if samples:
+            sequence.known += 1
+            sequence.status = RequestStatus.DECODE
+        sequence.planned = end
+        sequence.in_flight += 1
+        return Span(sequence, start, end, samples)
+
+    def _book(self, span: Span, outcome: Outcome) -> Update | None:
+        sequence = span.sequence
+        if outcome.error is not None:
+            self.roster.end(sequence, RequestStatus.FAILED)
+            return _report(sequence, Outcome(error=outcome.error), "error")
+        sequence.computed = span.end
+        self._cache.publish(sequence.holding, span.end)
+        if outcome.prompt_scores and sequence.prompt_scores is not None:
+            sequence.prompt_scores += outcome.prompt_scores
+        if outcome.token_id is not None:
+            reason = sequence.append(outcome.token_id)
+        elif span.end == sequence.final_length:
+            reason = "length"  # it asked for no tokens
+        else:
+            return None
+        if reason is not None:
+            self.roster.end(sequence, RequestStatus.COMPLETED)
+        return _report(sequence, outcome, reason)
+
+
+def _decoding_first(sequence: Sequence) -> tuple[bool, int]:
+    return sequence.status is not RequestStatus.DECODE, sequence.request.priority
+
+
+def _report(sequence: Sequence, outcome: Outcome, reason: FinishReason | None) -> Update:
+    prompt_scores, sequence.prompt_scores = sequence.prompt_scores, None
+    assert sequence.started_at_s is not None
+    return Update(
+        sequence.request.request_id,
+        sequence.choice,
+        [] if outcome.token_id is None else [outcome.token_id],
+        None if outcome.score is None else [outcome.score],
+        None if outcome.error else prompt_scores,
+        reason,
+        outcome.error,
+        sequence.started_at_s,
+        sequence.prefill_tokens,
+        sequence.cached_tokens,
+        sequence.pauses,
+    )

@@ -1,0 +1,69 @@
+"""One choice of a request, as the scheduler tracks it."""
+
+from stretto.cache.cache import Cache
+from stretto.engine.request import Request, TokenScore
+from stretto.outputs import FinishReason, RequestStatus
+from stretto.sampling.batch import Row
+
+
+class Sequence:
+    """There are no phases: `computed <= planned <= known`, and steps close the gaps."""
+
+    def __init__(self, request: Request, choice: int, arrival: int, cache: Cache) -> None:
+        params, prompt = request.params, request.prompt_token_ids
+        assert params.max_tokens is not None
+        self.request = request
+        self.choice = choice
+        self.rank = (request.priority, arrival)  # its place in the queue; lower goes first
+        self.max_tokens = params.max_tokens
+        self.stop_token_ids = frozenset(params.stop_token_ids or ())
+        self.token_ids = list(prompt)  # and then the output
+        self.row = Row(params, choice, prompt, [], request.bad_word_ids)
+        self.holding = cache.open(self.token_ids, request.cache_salt)
+        wants_scores = params.prompt_logprobs is not None and choice == 0
+        self.prompt_scores: list[TokenScore] | None = [] if wants_scores else None  # until sent
+
+        self.status = RequestStatus.QUEUED
+        self.ended = False
+        self.computed = 0  # positions whose state has landed
+        self.planned = 0  # the same, once its steps in flight have landed
+        self.known = len(prompt)  # tokens that it has, or that steps in flight will give it
+        self.in_flight = 0  # steps
+        self.flagged = False  # to be paused when its last step lands
+
+        self.started_at_s: float | None = None
+        self.prefill_tokens = 0
+        self.cached_tokens = 0
+        self.pauses = 0
+
+    @property
+    def final_length(self) -> int:
+        """The most positions that it will compute. Its last token is never fed back."""
+        return len(self.request.prompt_token_ids) + max(self.max_tokens - 1, 0)
+
+    @property
+    def gap(self) -> int:
+        """The tokens that a step could compute for it now."""
+        if self.flagged or self.ended:
+            return 0
+        return min(self.known, self.final_length) - self.planned
+
+    @property
+    def scored(self) -> int | None:
+        """The next position whose logits must score the prompt, if there is one."""
+        scores = self.prompt_scores
+        if scores is None or len(scores) == len(self.request.prompt_token_ids) - 1:
+            return None
+        return len(scores)
+
+    @property
+    def skippable(self) -> int:
+        """The leading positions that may come from the cache, which holds no logits."""
+        return len(self.token_ids) - 1 if self.scored is None else self.scored
+
+    def append(self, token_id: int) -> FinishReason | None:
+        self.token_ids.append(token_id)
+        self.row.output_token_ids.append(token_id)
+        if token_id in self.stop_token_ids:
+            return "stop"
+        return "length" if len(self.row.output_token_ids) == self.max_tokens else None

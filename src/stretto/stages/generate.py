@@ -1,0 +1,159 @@
+"""The stage that generates tokens: a model, its cache, a scheduler and a runner, wired together."""
+
+import hashlib
+import logging
+import time
+from collections import deque
+from pathlib import Path
+
+from stretto.backends.state import BLOCK_TOKENS, group_layers
+from stretto.cache.cache import Cache
+from stretto.config import EngineConfig, format_bytes
+from stretto.engine.budget import TokenBudget
+from stretto.engine.policies import POLICIES
+from stretto.engine.request import Request, StepResult
+from stretto.engine.runner import Runner, Step
+from stretto.engine.scheduler import Scheduler
+from stretto.errors import ConfigError
+from stretto.loading.model import load_model
+from stretto.outputs import RequestStatus
+from stretto.sampling.processor import ProcessorConfig
+from stretto.sampling.registry import load_processor_classes
+from stretto.sampling.sampler import Sampler
+from stretto.stages.host import Host
+from stretto.stages.stage import StageInfo, StageStats
+from stretto.version import __version__
+
+logger = logging.getLogger("stretto")
+
+_MOST_IN_FLIGHT = 2
+
+
+class GenerateStage:
+    def __init__(self, folder: Path, config: EngineConfig, host: Host) -> None:
+        processors = load_processor_classes(config.logits_processors)
+        backend = host.backend
+        loaded = load_model(folder, config, backend)
+        model, ledger = loaded.model, host.ledger
+        stores = [
+            backend.block_store(group, config.kv_cache_dtype, ledger.budget_bytes)
+            for group in group_layers(model.state)
+        ]
+        names = [f"{cls.__module__}:{cls.__qualname__}" for cls in processors]
+        facts = (__version__, backend.identity, loaded.digest, config.kv_cache_dtype, names)
+        fingerprint = "fp_" + hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
+        cache = Cache(stores, ledger, fingerprint, share_prefixes=config.enable_prefix_caching)
+        context = _fit_context(config.max_model_len, model.context_length, cache)
+
+        self._host = host
+        self._budget = TokenBudget(config.max_num_batched_tokens)
+        self._scheduler = Scheduler(
+            cache, POLICIES[config.policy], self._budget, config.max_num_seqs
+        )
+        self._runner = Runner(
+            backend,
+            backend.compile(model.decoder, stores=stores),
+            backend.compile(model.head, [model.width]),
+            Sampler(
+                backend, ProcessorConfig(model.vocab_size, config.max_num_seqs, context), processors
+            ),
+        )
+        self._in_flight: deque[Step] = deque()
+        self._steps = 0
+        self._step_s = self._compute_s = 0.0
+        self.info = StageInfo(
+            vocab_size=model.vocab_size,
+            max_model_len=context,
+            system_fingerprint=fingerprint,
+            backend=backend.name,
+            threads=host.threads,
+            weight_bytes=loaded.weight_bytes,
+            cache_bytes=ledger.budget_bytes,
+        )
+        logger.info(
+            "Weights: %s (%s). Cache: up to %s. Context: %d tokens.",
+            format_bytes(loaded.weight_bytes),
+            config.quantize or "as stored",
+            format_bytes(ledger.budget_bytes),
+            context,
+        )
+
+    def add(self, request: Request) -> None:
+        self._scheduler.add(request)
+
+    def launch(self) -> bool:
+        if len(self._in_flight) == _MOST_IN_FLIGHT:
+            return False
+        start_s, compute_s = time.perf_counter(), self._host.backend.compute_s
+        plan = self._scheduler.plan()
+        if not plan:
+            return False
+        previous = self._in_flight[-1] if self._in_flight else None
+        self._in_flight.append(self._runner.launch(plan, previous))
+        tokens = sum(span.end - span.start for span in plan)
+        self._budget.observe(tokens, self._account(start_s, compute_s))
+        return True
+
+    def land(self) -> StepResult:
+        start_s, compute_s = time.perf_counter(), self._host.backend.compute_s
+        step = self._in_flight.popleft()
+        updates = self._scheduler.land(step.plan, step.result())
+        self._steps += 1
+        self._account(start_s, compute_s)
+        return StepResult(updates, time.monotonic())
+
+    def pause(self, request_id: str) -> None:
+        self._scheduler.pause(request_id)
+
+    def resume(self, request_id: str) -> None:
+        self._scheduler.resume(request_id)
+
+    def abort(self, request_id: str, choice: int | None = None) -> None:
+        self._scheduler.abort(request_id, choice)
+
+    def stats(self) -> StageStats:
+        roster, ledger = self._scheduler.roster, self._host.ledger
+        statuses = [sequence.status for sequence in roster]
+        return StageStats(
+            queued=statuses.count(RequestStatus.QUEUED),
+            running=len(roster.running),
+            paused=statuses.count(RequestStatus.PAUSED),
+            cache_held_bytes=ledger.held_bytes + ledger.promised_bytes,
+            cache_idle_bytes=ledger.idle_bytes,
+            steps=self._steps,
+            pauses=roster.pauses,
+            step_s=self._step_s,
+            compute_s=self._compute_s,
+        )
+
+    def _account(self, start_s: float, compute_s: float) -> float:
+        seconds = time.perf_counter() - start_s
+        self._step_s += seconds
+        self._compute_s += self._host.backend.compute_s - compute_s
+        return seconds
+
+
+def _fit_context(asked: int | None, trained: int, cache: Cache) -> int:
+    """One sequence of the returned length always fits, so every accepted request can finish."""
+    if asked is not None and asked > trained:
+        raise ConfigError(f"max_model_len is {asked}, but this model takes at most {trained}.")
+    wanted, longest = asked or trained, cache.longest_sequence()
+    if wanted <= longest:
+        return wanted
+    needed = format_bytes(cache.bytes_for(wanted))
+    if longest == 0:
+        least = format_bytes(cache.bytes_for(BLOCK_TOKENS))
+        raise ConfigError(f"The cache cannot hold one block. Raise cache_memory above {least}.")
+    if asked is not None:
+        raise ConfigError(
+            f"A context of {asked} tokens needs {needed} of cache, and there is room for "
+            f"{longest}. Raise cache_memory, or lower max_model_len."
+        )
+    logger.warning(
+        "The context is shortened from %d to %d tokens to fit the cache. "
+        "The whole of it needs a cache_memory of %s.",
+        wanted,
+        longest,
+        needed,
+    )
+    return longest

@@ -1,0 +1,36 @@
+"""What all the stages of one process share: the cores, and one budget of cache memory."""
+
+import logging
+from functools import cached_property
+
+from stretto.backends.registry import open_backend
+from stretto.cache.ledger import Ledger
+from stretto.config import EngineConfig, format_bytes
+from stretto.errors import ConfigError
+from stretto.machine import available_memory_bytes, default_threads, describe_threads
+
+logger = logging.getLogger("stretto")
+
+_MOST_DEFAULT_CACHE_BYTES = 4 * 2**30
+
+
+class Host:
+    def __init__(self, config: EngineConfig) -> None:
+        self._cache_bytes = config.cache_bytes
+        self.threads = config.threads or default_threads()
+        self.backend = open_backend(config.device, self.threads)
+        reason = "as asked" if config.threads else describe_threads()
+        logger.info("Back end: %s. Threads: %d (%s).", self.backend.name, self.threads, reason)
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        """Sized at first use, so that it sees the memory that the weights have left."""
+        available = available_memory_bytes()
+        if self._cache_bytes is None:
+            return Ledger(min(available // 2, _MOST_DEFAULT_CACHE_BYTES))
+        if self._cache_bytes > available:
+            raise ConfigError(
+                f"cache_memory is {format_bytes(self._cache_bytes)}, but only "
+                f"{format_bytes(available)} is free beside the weights. Ask for less."
+            )
+        return Ledger(self._cache_bytes)
