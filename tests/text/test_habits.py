@@ -110,3 +110,21 @@ def test_broken_arguments_are_replayed(llama3, arguments, shown):
         "{% endfor %}{% endfor %}"
     )
     assert llama3.template(source).encode(tool_chat(arguments))[0] == f"Cold?weather({shown})Snow"
+
+
+def test_a_developer_message_that_the_template_would_drop_becomes_a_system_one(llama3):
+    source = "{% for m in messages if m.role != 'developer' %}" + TURN + "{% endfor %}"
+    assert "system\ntext 0." in llama3.template(source).encode(chat("developer", "user"))[0]
+
+
+def test_a_template_that_needs_tools_and_short_ids_gets_matching_ones(llama3):
+    source = (
+        "{% for tool in tools %}{% endfor %}{% macro show(id) %}{% if id | length != 9 %}"
+        "{{ raise_exception('nine') }}{% endif %}|{{ id }}|{% endmacro %}"
+        "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
+        "{{ c.function | tojson }}{{ show(c.id) }}{% endfor %}"
+        "{% if m.role == 'tool' %}{{ show(m.tool_call_id) }}{% endif %}{% endfor %}"
+    )
+    text, _ = llama3.template(source).encode(tool_chat(), tools=[{}])
+    _, call_id, result, result_id, _ = text.split("|")
+    assert (result, result_id) == ("Snow", call_id)

@@ -102,7 +102,7 @@ class _Template:
             raise ModelError(f"Line {error.lineno} is not valid Jinja ({error}).") from error
         self.takes_tools = "tools" in names
         self._named_tokens = tokenizer.named_tokens
-        self._habits = Habits.probe(source, self._render)
+        self._habits = Habits.probe(source, self._render_probe)
         control_ids = () if trust_control_tokens else self._control_ids(tokenizer)
         self._guard = ControlGuard(tokenizer, control_ids)
         self._end_mark = new_mark()
@@ -130,10 +130,16 @@ class _Template:
             text = text.replace(self._end_mark, "")
         return self._guard.encode(text)
 
-    def _render(self, chat: list[Message], variables: Mapping[str, Any] | None = None) -> str:
+    def _render(self, chat: list[Message], variables: Mapping[str, Any]) -> str:
         return self._template.render(
-            {**_UNSET, **self._named_tokens, **(variables or {}), "messages": chat}
+            {**_UNSET, **self._named_tokens, **variables, "messages": chat}
         )
+
+    def _render_probe(self, chat: list[Message]) -> str:
+        try:
+            return self._render(chat, {})
+        except TypeError:  # a template made for tools loops over them unasked
+            return self._render(chat, {"tools": []})
 
     def _marked(self, value: Any, param: str) -> Any:
         return map_strings(value, lambda text: self._guard.mark(well_formed(text)), param)
@@ -148,7 +154,7 @@ class _Template:
     def _control_ids(self, tokenizer: Tokenizer) -> frozenset[int]:
         """The special tokens, and any turn markers that the vocabulary does not flag as such."""
         chat = [{"role": role, "content": "."} for role in ("user", "assistant", "user")]
-        frame = self._habits.attempt(self._render, chat) or ""
+        frame = self._habits.attempt(self._render_probe, chat) or ""
         return tokenizer.special_token_ids | {
             token_id
             for token_id, token in tokenizer.added_tokens.items()

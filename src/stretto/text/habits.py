@@ -4,6 +4,7 @@ Templates meet a message that they do not expect by raising, by dropping it or b
 their source does not say which.
 """
 
+import hashlib
 import itertools
 import json
 import re
@@ -17,7 +18,7 @@ Render = Callable[[list[Message]], str]
 
 _SYSTEM_ROLES = ("system", "developer")
 _PROBE_WORD = re.compile(r"probe\d")
-_CALL_ID = "call00001"  # Mistral's templates insist on nine letters and digits
+_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Habits:
     shows_calls: bool = True
     wants_null_content: bool = False  # beside calls
     wants_string_arguments: bool = False
+    wants_short_ids: bool = False  # nine letters and digits, in Mistral's templates
     shows_results: bool = True
 
     @classmethod
@@ -41,6 +43,8 @@ class Habits:
             if not habits._shows(render, _chat("user")):
                 return cls(knows_developer=habits.knows_developer)
 
+        if not habits._shows(render, _chat("developer", "user", "assistant", "user")):
+            habits = replace(habits, knows_developer=False)
         # A template that refuses system messages outright is left to say so.
         first = habits.attempt(render, _chat("system", "user"))
         later = _chat("system", "system", "user", "assistant", "system", "user")
@@ -56,6 +60,8 @@ class Habits:
         """Rewrites `messages` so that the template shows all of their text."""
         if not self.knows_developer:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        if self.wants_short_ids:
+            messages = [_with_short_ids(message) for message in messages]
         messages = [self._fit_calls(m) if "tool_calls" in m else m for m in messages]
         if not self.shows_later_systems:
             leading = list(itertools.takewhile(lambda m: m["role"] in _SYSTEM_ROLES, messages))
@@ -86,12 +92,12 @@ class Habits:
         return in_order and not _has_python_repr(text)
 
     def _probe_calls(self, render: Render) -> Self:
-        for null_content, string_arguments in itertools.product((False, True), repeat=2):
+        for short, null, string in itertools.product((False, True), repeat=3):
             habits = replace(
-                self, wants_null_content=null_content, wants_string_arguments=string_arguments
+                self, wants_short_ids=short, wants_null_content=null, wants_string_arguments=string
             )
             text = habits.attempt(render, _tool_chat()[:2]) or ""
-            if "probe1" in text and "probe2" in text and not _has_python_repr(text):
+            if "probe2" in text and not _has_python_repr(text):
                 return habits
         return replace(self, shows_calls=False)
 
@@ -129,6 +135,17 @@ def _give_to_user(messages: list[Message], roles: tuple[str, ...]) -> list[Messa
     return fitted
 
 
+def _with_short_ids(message: Message) -> Message:
+    def shorten(call_id: object) -> str:
+        text = str(call_id)
+        return text if _SHORT_ID.fullmatch(text) else hashlib.sha256(text.encode()).hexdigest()[:9]
+
+    if message["role"] == "tool":
+        return message | {"tool_call_id": shorten(message.get("tool_call_id"))}
+    calls = [call | {"id": shorten(call.get("id"))} for call in message.get("tool_calls", ())]
+    return message | {"tool_calls": calls} if calls else message
+
+
 def _join(messages: list[Message]) -> Message:
     return messages[0] | {"content": "\n\n".join(message["content"] for message in messages)}
 
@@ -148,9 +165,9 @@ def _chat(*roles: str) -> list[Message]:
 
 def _tool_chat() -> list[Message]:
     function = {"name": "probe1", "arguments": {"key": "probe2"}}
-    call = {"id": _CALL_ID, "type": "function", "function": function}
+    call = {"id": "call_1", "type": "function", "function": function}
     return [
         *_chat("user"),
         {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "content": "probe3", "tool_call_id": _CALL_ID, "name": "probe1"},
+        {"role": "tool", "content": "probe3", "tool_call_id": "call_1", "name": "probe1"},
     ]
