@@ -156,7 +156,7 @@ def _absence_mark(snapshot: Path, name: str) -> Path:
 
 
 def _list_files(model: str, revision: str | None) -> dict[str, int]:
-    """The size in bytes of each of the model's files on the hub."""
+    """The size in bytes of each of the model's files, or 0 where a mirror gives none."""
     from huggingface_hub import model_info
 
     with _explained(model, revision):
@@ -190,8 +190,8 @@ def _download(model: str, revision: str | None, sizes: dict[str, int], check: Ch
         )
     for number, name in enumerate(missing, 1):
         # The client draws its bar only on a terminal, and a log should say why it is waiting.
-        size = format_bytes(sizes[name])
-        print(f"Downloading {model}: {name} ({size}, {number} of {len(missing)})", file=sys.stderr)
+        size = f"{format_bytes(sizes[name])}, " if sizes[name] else ""
+        print(f"Downloading {model}: {name} ({size}{number} of {len(missing)})", file=sys.stderr)
         fetch(name, folder.name)
     return folder
 

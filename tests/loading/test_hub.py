@@ -1,0 +1,221 @@
+"""Models are found in folders, in the cache and on a hub, or refused in one sentence."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from stretto.errors import ModelError
+from stretto.loading.hub import resolve_model
+
+MODEL = "acme/tiny"
+COMMIT = "c0ffee" + "0" * 34
+SHARDS = {"model-1.safetensors": "one", "model-2.safetensors": "two"}
+NEEDED = {
+    "config.json": '{"model_type": "llama"}',
+    "tokenizer.json": "{}",
+    "chat_template.jinja": "{{ messages }}",
+    "generation_config.json": '{"top_k": 5}',
+    "model.safetensors.index.json": json.dumps(
+        {"weight_map": dict(zip("ab", SHARDS, strict=True))}
+    ),
+    **SHARDS,
+}
+STRAYS = dict.fromkeys(["consolidated.safetensors", "pytorch_model.bin", "modeling.py"], "stray")
+
+# The hub's client reads its settings once, on import, so each call gets a process of its own.
+RESOLVE = """
+import json, sys
+from stretto.errors import ModelError
+from stretto.loading.hub import resolve_model
+
+def check(folder):
+    if "llama" not in (folder / "config.json").read_text():
+        raise ModelError("unsupported architecture")
+
+try:
+    result = {"folder": str(resolve_model(*sys.argv[1:], check=check))}
+except ModelError as error:
+    result = {"error": str(error)}
+print(json.dumps(result | {"used_client": "huggingface_hub.file_download" in sys.modules}))
+"""
+
+
+class Hub(ThreadingHTTPServer):
+    """Serves one model on loopback, with the real hub's routes and error codes."""
+
+    def __init__(self, home: Path) -> None:
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.home = home
+        self.files = NEEDED | STRAYS
+        self.is_gated = False
+        self.downloads: list[str] = []
+
+    def stop(self) -> None:
+        self.shutdown()
+        self.server_close()
+
+    def resolve(self, *arguments: str, **settings: str) -> dict:
+        env = {
+            key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUG"))
+        }
+        env |= {
+            "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
+            "HF_HOME": str(self.home),
+            "no_proxy": "127.0.0.1",
+        }
+        command = [sys.executable, "-c", RESOLVE, *arguments]
+        done = subprocess.run(command, env=env | settings, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout) | {"stderr": done.stderr}
+
+
+class Handler(BaseHTTPRequestHandler):
+    server: Hub
+
+    def do_GET(self) -> None:
+        hub = self.server
+        match self.path.partition("?")[0].split("/")[1:]:
+            case ["api", "models", "acme", "tiny", "revision", name] if name != COMMIT:
+                self.reply(404, code="RevisionNotFound")
+            case ["api", "models", "acme", "tiny", *_]:
+                files = [{"rfilename": name, "size": len(text)} for name, text in hub.files.items()]
+                self.reply(200, json.dumps({"id": MODEL, "sha": COMMIT, "siblings": files}))
+            case ["acme", "tiny", "resolve", *_] if hub.is_gated:
+                self.reply(401, code="GatedRepo")
+            case ["acme", "tiny", "resolve", _, name]:
+                if self.command == "GET":
+                    hub.downloads.append(name)
+                self.reply(200, hub.files[name])
+            case _:
+                self.reply(401, code="RepoNotFound")
+
+    do_HEAD = do_GET
+
+    def reply(self, status: int, body: str = "", code: str = "") -> None:
+        self.send_response(status)
+        self.send_header("X-Error-Code", code)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", hashlib.sha256(body.encode()).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body.encode())
+
+    def log_message(self, *_) -> None:
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    server = Hub(tmp_path)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.stop()
+
+
+def test_only_what_is_needed_is_downloaded_and_then_the_cache_is_enough(hub):
+    first = hub.resolve(MODEL)
+    assert {path.name: path.read_text() for path in Path(first["folder"]).iterdir()} == NEEDED
+    assert hub.downloads[0] == "config.json"
+    assert "model-2.safetensors (3 B, 2 of 2)" in first["stderr"]
+    hub.stop()
+    for arguments in ([MODEL], [MODEL, COMMIT]):
+        assert hub.resolve(*arguments) == first | {"used_client": False, "stderr": ""}
+
+
+@pytest.mark.parametrize("lost", ["model-2.safetensors", "chat_template.jinja"])
+def test_a_half_cached_model_is_completed(hub, lost):
+    path = Path(hub.resolve(MODEL)["folder"]) / lost
+    path.resolve().unlink()
+    hub.downloads.clear()
+    hub.resolve(MODEL)
+    assert (path.read_text(), hub.downloads) == (NEEDED[lost], [lost])
+
+
+def test_without_the_hub_a_cached_model_is_used_if_it_can_run(hub):
+    folder = Path(hub.resolve(MODEL)["folder"])
+    hub.stop()
+    (folder / "generation_config.json").unlink()
+    assert hub.resolve(MODEL)["folder"] == str(folder)
+    (folder / "model-1.safetensors").unlink()
+    assert "cannot be reached" in hub.resolve(MODEL)["error"]
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_arrive(hub):
+    hub.files["config.json"] = '{"model_type": "other"}'
+    assert hub.resolve(MODEL)["error"] == "unsupported architecture"
+    assert hub.downloads == ["config.json"]
+
+
+def test_a_gated_model_says_where_to_accept_its_terms(hub):
+    hub.is_gated = True
+    assert f"{MODEL} is gated: accept its terms at http" in hub.resolve(MODEL)["error"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "settings", "reason"),
+    [
+        (["acme/tinny"], {}, "check the spelling"),
+        ([MODEL, "v9"], {}, "has no revision 'v9'"),
+        ([MODEL], {"HF_HUB_OFFLINE": "1"}, "HF_HUB_OFFLINE is set"),
+    ],
+)
+def test_a_model_that_cannot_be_had_is_refused_in_one_line(hub, arguments, settings, reason):
+    error = hub.resolve(*arguments, **settings)["error"]
+    assert reason in error
+    assert error.startswith(arguments[0]) and "\n" not in error
+
+
+def test_a_cache_that_cannot_be_written_is_named(hub):
+    (hub.home / "hub").write_text("a file where the cache should be")
+    assert "cannot be saved in" in hub.resolve(MODEL)["error"]
+
+
+@pytest.mark.parametrize(
+    ("lacking", "reason"),
+    [
+        ("model.safetensors.index.json", "has no model.safetensors"),
+        ("tokenizer.json", "has no tokenizer.json"),
+        ("model-2.safetensors", "lacks model-2.safetensors"),
+    ],
+)
+def test_an_incomplete_model_is_refused_before_its_weights_arrive(hub, lacking, reason):
+    del hub.files[lacking]
+    assert reason in hub.resolve(MODEL)["error"]
+    assert not SHARDS.keys() & hub.downloads
+
+
+def test_a_local_folder_is_checked_and_used(tmp_path):
+    (tmp_path / "config.json").touch()
+    (tmp_path / "model.safetensors").touch()
+    checked = []
+    assert resolve_model(str(tmp_path), check=checked.append) == tmp_path
+    assert checked == [tmp_path]
+
+
+@pytest.mark.parametrize(
+    ("files", "name", "reason"),
+    [
+        ([], "nowhere", "does not exist"),
+        ([], "x" * 5000, "cannot be opened"),
+        (["model.safetensors"], "", "has no config.json"),
+        (["config.json", "pytorch_model.bin"], "", "whose weights are safetensors"),
+        (["config.json"], "config.json", "is a file"),
+        (["tiny.gguf"], "tiny.gguf", "GGUF model, which is not supported yet"),
+        (["tiny.gguf"], "", "GGUF"),
+        ([], "tiny:Q4_K_M", "GGUF"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_path_is_refused(tmp_path, files, name, reason):
+    for file in files:
+        (tmp_path / file).touch()
+    with pytest.raises(ModelError, match=reason):
+        resolve_model(str(tmp_path / name))
