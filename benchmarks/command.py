@@ -1,0 +1,40 @@
+"""What the benchmark commands share: their common flags, progress lines and way of ending."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Callable
+
+from benchmarks.errors import BenchmarkError
+
+STRETTO = "stretto"
+PEER = "llama.cpp"
+
+
+def progress(message: str) -> None:
+    """Writes to stderr, so that stdout holds only the report."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def positive(text: str) -> int:
+    """Reads a flag's value as a count of at least 1."""
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
+    return int(text)
+
+
+def new_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--threads", type=positive, default=2, help="for each side (default: 2)")
+    return parser
+
+
+def run(main: Callable[[], None]) -> None:
+    """Runs a command so that, however it ends, the processes that it started are stopped."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        main()
+    except BenchmarkError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -1,0 +1,1 @@
+"""The llama.cpp peer: its build, its model files and its logits."""

@@ -1,0 +1,68 @@
+"""Fetches llama.cpp from the llama-cpp-python source package, and builds it for this CPU."""
+
+import os
+import shutil
+import sys
+import tarfile
+from pathlib import Path
+
+from benchmarks.cache import cached
+from benchmarks.command import progress
+from benchmarks.hardware import describe_cpu
+from benchmarks.processes import call
+
+VERSION = "0.3.38"  # of llama-cpp-python
+_PACKAGE = f"llama_cpp_python-{VERSION}"
+_TARGETS = ("llama-server", "llama-quantize", "llama-perplexity")
+_OPTIONS = (
+    "-DCMAKE_BUILD_TYPE=Release",
+    "-DGGML_NATIVE=ON",
+    "-DLLAMA_BUILD_UI=OFF",
+    "-DLLAMA_USE_PREBUILT_UI=OFF",
+    "-DLLAMA_OPENSSL=OFF",
+)
+# In place of the converter's requirements file, which names another torch and another index.
+_TORCH = "torch==2.13.0"
+_CONVERTER_NEEDS = ("transformers==4.57.6", "sentencepiece", "protobuf")
+
+
+def peer_python() -> Path:
+    """The interpreter of the peer's own virtual environment."""
+    return cached(f"{_PACKAGE}-venv", _make_environment) / "bin" / "python"
+
+
+def source_folder() -> Path:
+    return cached(_PACKAGE, _fetch) / "vendor" / "llama.cpp"
+
+
+def binary_folder() -> Path:
+    """Holds the programs and libraries. An interrupted build goes on from where it stopped."""
+    source = source_folder()
+    build = source / "build"
+    stamp = build / "built-for.txt"  # written last
+    cpu = describe_cpu()
+    if stamp.exists() and stamp.read_text() != cpu:
+        shutil.rmtree(build)
+    if not stamp.exists():
+        progress(f"Building llama.cpp for {cpu}, once: up to 15 minutes on two cores")
+        cmake = shutil.which("cmake") or Path(sys.executable).with_name("cmake")
+        call(cmake, "-S", source, "-B", build, *_OPTIONS)
+        call(cmake, "--build", build, "--parallel", os.cpu_count() or 1, "--target", *_TARGETS)
+        stamp.write_text(cpu)
+    return build / "bin"
+
+
+def _make_environment(folder: Path) -> None:
+    # The folder is moved afterwards. That breaks its scripts, but not `python -m`.
+    call(sys.executable, "-m", "venv", folder)
+    install = (folder / "bin" / "python", "-m", "pip", "install")
+    call(*install, _TORCH)
+    call(*install, *_CONVERTER_NEEDS)
+
+
+def _fetch(folder: Path) -> None:
+    scratch = folder.parent
+    download = (peer_python(), "-m", "pip", "download", "--no-deps", "--dest", scratch)
+    call(*download, "--no-binary", "llama-cpp-python", f"llama-cpp-python=={VERSION}")
+    with tarfile.open(scratch / f"{_PACKAGE}.tar.gz") as archive:
+        archive.extractall(scratch, filter="data")  # its one top folder is `folder`

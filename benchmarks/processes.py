@@ -1,0 +1,72 @@
+"""Runs other programs, quietly unless they fail, and leaves none of them behind."""
+
+import contextlib
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from benchmarks.errors import BenchmarkError
+
+_LOG_LINES = 20
+_GRACE_S = 5
+
+
+@dataclass(frozen=True)
+class Program:
+    """A started program, whose stdout and stderr go to `log`."""
+
+    command: list[str]
+    process: subprocess.Popen[bytes]
+    log: Path
+
+    def family(self) -> list[psutil.Process]:
+        """The program's process and all its descendants, or nothing once it has ended."""
+        if self.process.poll() is not None:
+            return []
+        root = psutil.Process(self.process.pid)
+        return [root, *root.children(recursive=True)]
+
+    def failure(self, what: str) -> BenchmarkError:
+        """An error that says `what` the program did, and ends with its last output."""
+        tail = self.log.read_text(errors="replace").splitlines()[-_LOG_LINES:]
+        return BenchmarkError("\n".join([f"`{shlex.join(self.command)}` {what}:", *tail]))
+
+
+@contextlib.contextmanager
+def running(*words: object) -> Iterator[Program]:
+    """Starts a program, and on leaving ends it and its descendants."""
+    command = [str(word) for word in words]
+    with tempfile.NamedTemporaryFile(suffix=".log") as log:
+        try:
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        except FileNotFoundError:
+            raise BenchmarkError(f"{command[0]} was not found. Install it first.") from None
+        program = Program(command, process, Path(log.name))
+        try:
+            yield program
+        finally:
+            _stop(program)
+
+
+def call(*words: object) -> str:
+    """Runs a program to its end, and returns its output."""
+    with running(*words) as program:
+        if status := program.process.wait():
+            raise program.failure(f"failed with status {status}")
+        return program.log.read_text(errors="replace")
+
+
+def _stop(program: Program) -> None:
+    family = program.family()
+    program.process.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        program.process.wait(_GRACE_S)
+    for member in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            member.kill()  # psutil refuses an id that has passed to another process
+    program.process.wait()

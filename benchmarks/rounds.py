@@ -1,0 +1,42 @@
+"""Decides the order in which the sides are timed, and which of a side's settings is kept."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from benchmarks.errors import BenchmarkError
+from benchmarks.timing import Timing
+
+
+@dataclass(frozen=True)
+class Run:
+    """One timing of one side."""
+
+    side: str
+    setting: str
+    seed: int
+    timing: Timing
+
+
+def take_turns(
+    settings: Mapping[str, Sequence[str]],
+    seeds: Sequence[int],
+    measure: Callable[[str, str, int], Timing],
+) -> list[Run]:
+    """One run of each side for each seed, where `measure` takes a side, a setting and a seed.
+
+    The first round tries all of a side's `settings` and keeps the fastest for the rest. The order
+    of the sides is reversed each round, so that a drift in the machine's speed favours neither.
+    """
+    candidates = dict(settings)
+    sides = list(settings)
+    runs: list[Run] = []
+    for seed in seeds:
+        for side in sides:
+            tries = [Run(side, each, seed, measure(side, each, seed)) for each in candidates[side]]
+            runs.append(min(tries, key=lambda run: run.timing.seconds))
+            candidates[side] = [runs[-1].setting]
+        prompt_tokens = {run.side: run.timing.prompt_tokens for run in runs[-len(sides) :]}
+        if len(set(prompt_tokens.values())) > 1:
+            raise BenchmarkError(f"The sides read the same prompts as {prompt_tokens} tokens.")
+        sides.reverse()
+    return runs

@@ -1,0 +1,52 @@
+"""Times one workload against one running server."""
+
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+from benchmarks.client import complete
+from benchmarks.errors import BenchmarkError
+from benchmarks.workloads import Request, Workload, make_requests
+
+_PROBE = Request("The capital of Italy is Rome. The capital of France is", 8)
+_PROBE_ANSWER = "Paris"
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    first_token_p50_s: float
+    gap_p99_s: float
+
+
+def warm_up(port: int, *, check_text: bool) -> None:
+    """Sends one short request. With `check_text`, a server that answers nonsense is an error."""
+    text = complete(port, _PROBE).text
+    if check_text and _PROBE_ANSWER not in text:
+        raise BenchmarkError(f"{_PROBE.prompt!r} went on with {text!r}, not {_PROBE_ANSWER!r}.")
+
+
+def time_workload(port: int, workload: Workload, seed: int) -> Timing:
+    requests = make_requests(workload, seed)
+    clients = ThreadPoolExecutor(workload.clients)
+    try:
+        start = time.perf_counter()
+        completions = list(clients.map(partial(complete, port), requests))
+        seconds = time.perf_counter() - start
+    finally:
+        clients.shutdown(wait=False, cancel_futures=True)  # an interrupt waits for no stream
+    gaps_s = sorted(b - a for each in completions for a, b in pairwise(each.arrivals_s)) or [0.0]
+    return Timing(
+        seconds=seconds,
+        prompt_tokens=sum(each.prompt_tokens for each in completions),
+        cached_tokens=sum(each.cached_tokens for each in completions),
+        output_tokens=sum(request.output_tokens for request in requests),
+        first_token_p50_s=statistics.median(each.arrivals_s[0] for each in completions),
+        gap_p99_s=gaps_s[int(0.99 * len(gaps_s))],
+    )
