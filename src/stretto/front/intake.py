@@ -5,7 +5,7 @@ import secrets
 import time
 import uuid
 from collections.abc import Collection, Sequence
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from stretto.engine.request import Request
 from stretto.errors import RequestError
@@ -14,18 +14,13 @@ from stretto.front.open_request import OpenRequest
 from stretto.front.prompts import ChatPrompt, RawPrompt
 from stretto.front.record import ChoiceRecord, RequestRecord
 from stretto.params import SamplingParams
+from stretto.sampling.processor import LogitsProcessor
 from stretto.stages.stage import StageInfo
 from stretto.text.tokenizer import well_formed
 
 _T = TypeVar("_T")
 
 _SEED_BITS = 31  # exact in every JSON client, even one that reads integers as int32
-
-
-class ParamsValidator(Protocol):
-    """The side of a logits processor's class that the front sees."""
-
-    def validate_params(self, params: SamplingParams) -> None: ...
 
 
 def new_seed() -> int:
@@ -36,11 +31,11 @@ class Intake:
     """Changes nothing after it is made, so any thread may call it."""
 
     def __init__(
-        self, codec: Codec, info: StageInfo, validators: Sequence[ParamsValidator] = ()
+        self, codec: Codec, info: StageInfo, processors: Sequence[type[LogitsProcessor]] = ()
     ) -> None:
         self.codec = codec
         self.info = info
-        self._validators = validators
+        self._processors = processors
 
     def open(
         self,
@@ -133,14 +128,16 @@ class Intake:
                 "forbids. Allow another token, or leave min_tokens out.",
                 "allowed_token_ids",
             )
-        for validator in self._validators:
+        for processor in self._processors:
             try:
-                validator.validate_params(params)
+                processor.validate_params(params)
             except RequestError:
                 raise
-            except ValueError as error:
-                name = getattr(validator, "__name__", validator)
-                raise RequestError(f"{name} refused the request: {error}", "extra_args") from error
+            except Exception as error:  # whatever it trips over, only this request is at fault
+                cause = str(error) if isinstance(error, ValueError) else repr(error)
+                raise RequestError(
+                    f"{processor.__name__} refused the request: {cause}", "extra_args"
+                ) from error
 
 
 def _check_options(params: object, priority: object, cache_salt: object) -> None:

@@ -47,9 +47,10 @@ def _translate(request: Request, error: Exception) -> HTTPError:
         case ClientDisconnect():
             return HTTPError(400, "The connection closed before the body had been sent.")
         case HTTPException():
-            route = f"{request.method} {request.url.path!s:.200}"
-            hint = " OpenAI's routes are under /v1." if " /v1/" not in route else ""
-            return HTTPError(error.status_code, f"{error.detail}: {route}.{hint}")
+            path = request.scope["path"]
+            hint = "" if path.startswith("/v1/") else " OpenAI's routes are under /v1."
+            message = f"{error.detail}: {request.method} {path:.200}.{hint}"
+            return HTTPError(error.status_code, message)
     return HTTPError(500, f"The server failed with {type(error).__name__}. Its log says more.")
 
 

@@ -17,7 +17,7 @@ class Load(Message, frozen=True):
     """Answered with `Loaded`. The config's logits processors are all `module:Class` strings."""
 
     stage: str
-    folder: bytes  # a path need not be valid Unicode
+    folder: str
     config: EngineConfig
 
 

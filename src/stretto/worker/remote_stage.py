@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import os
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -31,7 +30,7 @@ class RemoteStage:
         worker.listeners[name] = self
         processors = [importable_name(processor) for processor in config.logits_processors]
         config = dataclasses.replace(config, logits_processors=processors)
-        worker.send(messages.Load(name, os.fsencode(folder), config))
+        worker.send(messages.Load(name, str(folder), config))
 
     def wait_loaded(self) -> StageInfo:
         self._worker.wait_until(lambda: self._info is not None)
