@@ -1,0 +1,81 @@
+"""What the engine is given is complete and safe."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from stretto import RequestError, SamplingParams
+from stretto.front.intake import Intake
+from stretto.front.prompts import read_prompt
+from stretto.loading.folder import GenerationDefaults
+
+
+def accept(intake, prompt="Hello", **params):
+    return intake.open("id", read_prompt(prompt), SamplingParams(**params)).record.request
+
+
+def test_unset_fields_come_from_the_model_or_else_have_no_effect(intake, codec):
+    defaults = GenerationDefaults(temperature=0.6, top_k=20)
+    tuned = Intake(dataclasses.replace(codec, defaults=defaults), intake.info)
+    params = accept(tuned, temperature=0).params
+    assert (params.temperature, params.top_k) == (0, 20)
+    assert (params.top_p, params.min_p, params.repetition_penalty) == (1, 0, 1)
+
+
+def test_a_request_without_a_seed_gets_one_that_json_can_carry(intake):
+    seeds = {accept(intake).params.seed for _ in range(5)}
+    assert len(seeds) > 1
+    assert all(0 <= seed < 2**53 for seed in seeds)
+    assert accept(intake, seed=0).params.seed == 0
+
+
+def test_limits_are_clamped_to_the_room_left(intake):
+    prompt = {"prompt_token_ids": [5] * 60}
+    assert accept(intake, prompt).params.max_tokens == 4
+    params = accept(intake, prompt, min_tokens=10, max_tokens=20).params
+    assert (params.min_tokens, params.max_tokens) == (4, 4)
+
+
+def test_a_prompt_that_fills_the_context_can_be_scored_but_not_continued(intake):
+    prompt = {"prompt_token_ids": [5] * 64}
+    assert accept(intake, prompt, max_tokens=0).params.max_tokens == 0
+    with pytest.raises(RequestError) as caught:
+        accept(intake, prompt)
+    assert caught.value.code == "context_length_exceeded"
+
+
+def test_end_tokens_join_the_stop_tokens_unless_ignored(intake):
+    assert accept(intake, stop_token_ids=[9]).params.stop_token_ids == [2, 9]
+    assert accept(intake, stop_token_ids=[9], ignore_eos=True).params.stop_token_ids == [9]
+
+
+def test_a_request_that_leaves_no_token_to_choose_is_refused(intake):
+    with pytest.raises(RequestError, match="only stop tokens"):
+        accept(intake, allowed_token_ids=[2], min_tokens=1)
+
+
+def test_every_form_of_prompt_gives_the_same_plain_ids(intake):
+    token_ids = accept(intake, "Hello there").prompt_token_ids
+    assert accept(intake, {"prompt": "Hello there"}).prompt_token_ids == token_ids
+    request = accept(intake, {"prompt_token_ids": np.array(token_ids), "cache_salt": "mine"})
+    assert (request.prompt_token_ids, request.cache_salt) == (token_ids, "mine")
+    assert {type(token_id) for token_id in request.prompt_token_ids} == {int}
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        None,
+        {},
+        {"prompt": 5},
+        {"prompt": "a", "multi_modal_data": {"image": []}},
+        {"prompt": "a", "cache_salt": "\ud800"},
+        {"prompt_token_ids": 5},
+        {"prompt_token_ids": [1.5]},
+        {"prompt_token_ids": [True]},
+    ],
+)
+def test_a_malformed_prompt_is_refused(intake, prompt):
+    with pytest.raises(RequestError, match=r"prompt|cache_salt"):
+        accept(intake, prompt)

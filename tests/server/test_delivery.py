@@ -1,0 +1,125 @@
+"""Hang-ups and heartbeats. The server runs on a thread here, so that its stage can be watched."""
+
+import asyncio
+import json
+import signal
+import socket
+import threading
+from types import SimpleNamespace
+
+import httpx
+import pytest
+
+from stretto.config import EngineConfig
+from stretto.llm import start_engine
+from stretto.server import delivery
+from stretto.server.http import HTTPServer
+from stretto.server.serve import listen
+from stretto.server.service import Service
+from tests.server.harness import BODIES, COMPLETIONS, MODEL, wait_for
+from tests.worker.puppet import PUPPET
+
+ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def server(smollm):
+    config = EngineConfig(
+        str(smollm),
+        quantize="q8",
+        max_num_seqs=1,
+        max_num_batched_tokens=8,
+        logits_processors=[PUPPET],
+    )
+    engine = start_engine(config)
+    http = HTTPServer(Service(engine, MODEL))
+    loop = asyncio.new_event_loop()
+    with listen("127.0.0.1", 0) as listener:
+        thread = threading.Thread(target=loop.run_until_complete, args=[http.serve([listener])])
+        thread.start()
+        yield SimpleNamespace(
+            address=listener.getsockname(),
+            engine=engine,
+            stats=lambda: asyncio.run_coroutine_threadsafe(engine.stats(), loop).result(60),
+        )
+        loop.call_soon_threadsafe(http.handle_exit, signal.SIGTERM, None)
+        thread.join()
+    loop.close()
+
+
+def send(server, route, **fields):
+    """Returns the open connection. Closing it is the hang-up."""
+    body = json.dumps(BODIES[route] | fields).encode()
+    connection = socket.create_connection(server.address)
+    head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+    connection.sendall(head.encode() + body)
+    return connection
+
+
+def assert_work_stops(server, steps_at_hang_up):
+    wait_for(lambda: server.stats().running == 0)
+    stats = server.stats()
+    assert (stats.queued, stats.paused, stats.cache_held_bytes) == (0, 0, 0)
+    # Left alone it would take a thousand. A few pass while the news crosses two sockets.
+    assert stats.steps - steps_at_hang_up < 100
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_hang_up_while_decoding_stops_the_work(server, route, stream):
+    before = server.stats().steps
+    with send(server, route, stream=stream, **ENDLESS):
+        wait_for(lambda: server.stats().steps > before + 10)
+        running = server.stats()
+    assert running.cache_held_bytes > 0
+    assert_work_stops(server, running.steps)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_hang_up_in_prefill_stops_the_work(server, stream):
+    with send(server, COMPLETIONS, stream=stream, prompt=[200 + stream] * 8000):
+        wait_for(lambda: server.stats().running)
+        steps = server.stats().steps
+    assert_work_stops(server, steps)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_hang_up_in_the_queue_leaves_the_other_request_running(server, route, stream):
+    with send(server, route, **ENDLESS):
+        wait_for(lambda: server.stats().running)
+        with send(server, route, stream=stream, **ENDLESS):
+            wait_for(lambda: server.stats().queued)
+        wait_for(lambda: server.stats().queued == 0)
+        stats = server.stats()
+        assert stats.running == 1
+    assert_work_stops(server, stats.steps)
+
+
+def test_a_silent_stream_has_heartbeats(server, route, monkeypatch):
+    monkeypatch.setattr(delivery, "HEARTBEAT_S", 0.05)
+    fields = {"stream": True, "max_tokens": 1, "extra_args": {"first_token_delay_s": 0.5}}
+    response = httpx.post(url_of(server, route), json=BODIES[route] | fields, trust_env=False)
+    silence, _, events = response.text.partition("data: ")
+    assert silence.startswith(": keep-alive\n\n" * 2)
+    assert events.endswith("data: [DONE]\n\n")
+
+
+def test_others_are_answered_while_a_prompt_is_being_tokenised(server, monkeypatch):
+    tokenizer = server.engine.intake.codec.tokenizer
+    encode, entered, released = tokenizer.encode, threading.Event(), threading.Event()
+
+    def encode_slowly(*arguments):
+        entered.set()
+        released.wait(60)
+        return encode(*arguments)
+
+    monkeypatch.setattr(tokenizer, "encode", encode_slowly)
+    with send(server, COMPLETIONS, max_tokens=1) as connection:
+        assert entered.wait(60)
+        health = httpx.get(url_of(server, "/health"), trust_env=False)
+        released.set()
+        assert connection.recv(100).startswith(b"HTTP/1.1 200")
+    assert health.json() == {"status": "ok"}
+
+
+def url_of(server, route):
+    return "http://{}:{}".format(*server.address) + route
