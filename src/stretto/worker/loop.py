@@ -13,6 +13,7 @@ from stretto.stages.host import Host
 from stretto.stages.stage import Stage
 from stretto.worker import messages
 from stretto.worker.framing import MessageReader, frame
+from stretto.worker.outbox import Outbox
 
 
 def work(connection: socket.socket, log_level: int) -> int:
@@ -34,7 +35,7 @@ def work(connection: socket.socket, log_level: int) -> int:
 
 class _Worker:
     def __init__(self, connection: socket.socket) -> None:
-        self._connection = connection
+        self._outbox = Outbox(connection)
         self._inbox = MessageReader[messages.Command](connection, messages.Command)
         self._host: Host | None = None
         self._stages: dict[str, Stage] = {}
@@ -48,14 +49,14 @@ class _Worker:
                 stepped = True
                 for command in self._inbox.read(wait=False):
                     self._obey(command)
-                result = stage.land()
-                if result.updates or result.multimodal_outputs or result.kv_extracted_req_ids:
-                    self._send(messages.Stepped(name, result))
+                self._outbox.add_step(name, stage.land())
             if not stepped:
+                self._outbox.flush()
                 for command in self._inbox.read(wait=True):
                     self._obey(command)
 
     def _obey(self, command: messages.Command) -> None:
+        self._outbox.hurry()
         match command:
             case messages.Add(name, request):
                 self._stages[name].add(request)
@@ -66,7 +67,7 @@ class _Worker:
             case messages.Resume(name, request_id):
                 self._stages[name].resume(request_id)
             case messages.AskStats(name):
-                self._send(messages.Stats(name, self._stages[name].stats()))
+                self._outbox.send(messages.Stats(name, self._stages[name].stats()))
             case messages.Load():
                 self._load(command)
 
@@ -77,11 +78,7 @@ class _Worker:
         self._stages[command.stage] = stage
         # What exists now lives for ever, and a collection that walked it would stall a step.
         gc.freeze()
-        self._send(messages.Loaded(command.stage, stage.info))
-
-    def _send(self, report: messages.Report) -> None:
-        # This blocks if the front stops reading, so the worker never runs far ahead of it.
-        self._connection.sendall(frame(report))
+        self._outbox.send(messages.Loaded(command.stage, stage.info))
 
 
 class _LogForwarder(logging.Handler):

@@ -1,0 +1,48 @@
+"""Sends the worker's reports, and those of very short steps several at a time.
+
+Each write wakes the front and then a client, on the cores that the model is using. That costs about
+0.3 ms, a tenth of a small model's step, and nobody can see text arrive faster than a screen draws.
+"""
+
+import math
+import socket
+
+from stretto.engine.request import StepResult
+from stretto.worker import messages
+from stretto.worker.framing import frame
+
+_HOLD_S = 1 / 60
+
+
+class Outbox:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._held: list[messages.Report] = []
+        self._due_at_s = -math.inf
+        self._landed_at_s = -math.inf
+
+    def send(self, report: messages.Report) -> None:
+        self._held.append(report)
+        self.flush()
+
+    def add_step(self, stage: str, result: StepResult) -> None:
+        """Holds a result only if nothing ended in it, and another such step would land in time."""
+        now_s = result.landed_at_s
+        next_landing_s = now_s + (now_s - self._landed_at_s)
+        self._landed_at_s = now_s
+        if result.updates or result.multimodal_outputs or result.kv_extracted_req_ids:
+            self._held.append(messages.Stepped(stage, result))
+        is_due = next_landing_s > self._due_at_s
+        if self._held and (is_due or any(update.finish_reason for update in result.updates)):
+            self.flush()
+            self._due_at_s = now_s + _HOLD_S
+
+    def hurry(self) -> None:
+        """Has the next landing send at once, for when the steps after it may be much longer."""
+        self._due_at_s = -math.inf
+
+    def flush(self) -> None:
+        """Blocks if the front has stopped reading, so the worker never runs far ahead of it."""
+        if self._held:
+            held, self._held = self._held, []
+            self._connection.sendall(b"".join(map(frame, held)))
