@@ -13,7 +13,7 @@ PolicyName = Literal["max-utilization", "no-evict"]
 Device = Literal["auto", "cpu", "torch"]
 
 _MAX_THREADS = 1024
-_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
 def parse_bytes(size: int | str) -> int:

@@ -1,7 +1,6 @@
 """How one request wants its tokens chosen, under vLLM's names."""
 
 import enum
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -77,6 +76,7 @@ class SamplingParams:
             raise _refuse("output_kind", "be a RequestOutputKind", self.output_kind)
         if not isinstance(self.extra_args, dict | None):
             raise _refuse("extra_args", "be a dict", self.extra_args)
+        self._set("extra_args", self.extra_args and dict(self.extra_args))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise _refuse(
                 "min_tokens", f"not exceed max_tokens ({self.max_tokens})", self.min_tokens
@@ -146,5 +146,5 @@ def _biases(biases: Any) -> dict[int, float] | None:
         raise _refuse("logit_bias", "map token ids to numbers", biases)
     token_ids = _token_ids("logit_bias", list(biases))
     # As in vLLM and OpenAI's API, a bias is held to ±100.
-    values = [_number("logit_bias", v, float, -math.inf, math.inf) for v in biases.values()]
+    values = [_number("logit_bias", v, float, -1e300, 1e300) for v in biases.values()]
     return {t: min(max(v, -100.0), 100.0) for t, v in zip(token_ids, values, strict=True)} or None

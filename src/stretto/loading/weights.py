@@ -55,11 +55,12 @@ class CheckpointWeights:
         return table, Linear(self._matrix({head: size}, width, head_format))
 
     def constant(self, values: NDArray[np.float32]) -> Vector:
-        self.nbytes += values.nbytes
         return self._backend.vector(values)
 
     def _floats(self, name: str, count: int) -> NDArray[np.float32]:
-        return self._checkpoint.read(name, (count,)).to_float32()
+        values = self._checkpoint.read(name, (count,)).to_float32()
+        self.nbytes += values.nbytes
+        return values
 
     def _matrix(
         self,

@@ -1,0 +1,67 @@
+cmake_minimum_required(VERSION 3.21)
+project(stretto LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "Stretto's kernels need gcc or clang, not ${CMAKE_CXX_COMPILER_ID}.")
+endif()
+find_package(Threads REQUIRED)
+
+# Exactness needs every multiply and add rounded as written.
+set(STRETTO_FLAGS -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
+
+add_library(stretto_core STATIC
+  csrc/device.cpp
+  csrc/instructions/attention.cpp
+  csrc/instructions/linear.cpp
+  csrc/instructions/rowwise.cpp
+  csrc/isa.cpp
+  csrc/matrix.cpp
+  csrc/os.cpp
+  csrc/picking.cpp
+  csrc/pool.cpp
+  csrc/program.cpp
+  csrc/roofline.cpp
+  csrc/store.cpp)
+target_include_directories(stretto_core PUBLIC csrc)
+target_compile_options(stretto_core PRIVATE ${STRETTO_FLAGS})
+target_link_libraries(stretto_core PUBLIC Threads::Threads)
+
+# Compiles the one kernel source for an instruction set, into `target`.
+function(add_kernels target isa header)
+  add_library(kernels_${isa} OBJECT ${PROJECT_SOURCE_DIR}/csrc/kernels/table.cpp)
+  target_include_directories(kernels_${isa} PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
+  target_compile_definitions(kernels_${isa} PRIVATE
+    STRETTO_ISA=${isa} STRETTO_SIMD_HEADER="simd/${header}.h")
+  target_compile_options(kernels_${isa} PRIVATE ${STRETTO_FLAGS} ${ARGN})
+  target_sources(${target} PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+endfunction()
+
+add_kernels(stretto_core portable portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  # Generic tuning splits unaligned 256-bit loads, for processors that had no AVX2 anyway.
+  set(AVX2 -mavx2 -mfma -mf16c -mtune=haswell)
+  set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(VNNI ${AVX512} -mavx512vnni -DSTRETTO_VNNI)
+  add_kernels(stretto_core avx2 avx2 ${AVX2})
+  add_kernels(stretto_core avx512 avx512 ${AVX512})
+  add_kernels(stretto_core avx512_vnni avx512 ${VNNI})
+  add_kernels(stretto_core avx512_bf16 avx512 ${VNNI} -mavx512bf16 -DSTRETTO_BF16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")
+  add_kernels(stretto_core neon neon -march=armv8.2-a+dotprod)
+endif()
+
+if(SKBUILD)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_core NB_STATIC csrc/bindings.cpp)
+  target_link_libraries(_core PRIVATE stretto_core)
+  install(TARGETS _core LIBRARY DESTINATION stretto/backends/native)
+else()
+  add_subdirectory(tests/csrc)
+endif()

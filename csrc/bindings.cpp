@@ -1,0 +1,167 @@
+// The Python module. Everything that computes runs with the GIL released.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "check.h"
+#include "instructions/instructions.h"
+#include "isa.h"
+#include "picking.h"
+#include "roofline.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace stretto {
+namespace {
+
+using Input = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Output = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Stored = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Ints = std::vector<int32_t>;
+using NoGil = nb::call_guard<nb::gil_scoped_release>;
+
+template <class Array>
+int side(const Array& array, int axis) {
+  check(array.shape(axis) > 0 && array.shape(axis) <= 1 << 24, "a side must be 1 to 2^24 long");
+  return int(array.shape(axis));
+}
+
+template <class Array>
+Rows rows_of(const Array& array) {
+  return {const_cast<float*>(array.data()), array.shape(1), side(array, 1)};
+}
+
+Logits logits_of(const Input& array) { return {rows_of(array), side(array, 0)}; }
+
+std::shared_ptr<Device> make_device(const std::string& isa, int threads) {
+  for (const InstructionSet& set : instruction_sets())
+    if (set.name == isa) return std::make_shared<Device>(*set.kernels, threads);
+  throw std::invalid_argument("this processor cannot run that instruction set");
+}
+
+Matrix make_matrix(Device& device, const std::vector<Stored>& arrays, Format stored, Format format,
+                   bool gated) {
+  check(!arrays.empty(), "a matrix needs a part");
+  std::vector<StoredRows> parts;
+  for (const Stored& array : arrays) {
+    check(array.itemsize() == (stored == Format::f32 ? 4 : 2), "a part is not of that format");
+    check(array.shape(1) == arrays[0].shape(1), "the parts' inputs differ");
+    parts.push_back({array.data(), side(array, 0)});
+  }
+  return Matrix(device, parts, stored, side(arrays[0], 1), format, gated);
+}
+
+void run(Program& program, const Output& output, const std::vector<Input>& inputs, Ints token_ids,
+         Ints starts, Ints counts, std::vector<std::vector<Ints>> tables) {
+  std::vector<Rows> arrays;
+  for (const Input& input : inputs) {
+    check(input.shape(0) == output.shape(0), "the arrays' rows differ");
+    arrays.push_back(rows_of(input));
+  }
+  arrays.push_back(rows_of(output));
+  const Batch batch{std::move(token_ids), std::move(starts), std::move(counts), std::move(tables)};
+  program.run(batch, side(output, 0), arrays);
+}
+
+Ints draw_rows(Device& device, const Input& logits, const Ints& rows, const Ints& top_k,
+               const std::vector<double>& top_p, const std::vector<double>& uniforms) {
+  check(
+      top_k.size() == rows.size() && top_p.size() == rows.size() && uniforms.size() == rows.size(),
+      "each row needs a top_k, a top_p and a number");
+  std::vector<Draw> draws;
+  for (size_t i = 0; i < rows.size(); ++i)
+    draws.push_back({rows[i], top_k[i], top_p[i], uniforms[i]});
+  return draw(device, logits_of(logits), draws);
+}
+
+auto score_rows(Device& device, const Input& logits, const Ints& token_ids, const Ints& top) {
+  std::vector<std::tuple<float, int, Ints, std::vector<float>>> results;
+  for (Score& s : score(device, logits_of(logits), token_ids, top))
+    results.emplace_back(s.logprob, s.rank, std::move(s.top_ids), std::move(s.top_logprobs));
+  return results;
+}
+
+void bind_memory(nb::module_& m) {
+  nb::enum_<Format>(m, "Format")
+      .value("f32", Format::f32)
+      .value("f16", Format::f16)
+      .value("bf16", Format::bf16)
+      .value("q8", Format::q8)
+      .value("q6", Format::q6)
+      .value("q4", Format::q4);
+
+  nb::class_<Matrix>(m, "Matrix")
+      .def_prop_ro("outputs", &Matrix::outputs)
+      .def_prop_ro("inputs", &Matrix::inputs)
+      .def_prop_ro("nbytes", &Matrix::bytes);
+
+  nb::class_<BlockStore>(m, "BlockStore")
+      .def(nb::init<int, int, int, Format, size_t>(), "layers"_a, "heads"_a, "dim"_a, "format"_a,
+           "most_bytes"_a)
+      .def_prop_ro("block_bytes", &BlockStore::block_bytes)
+      .def_prop_ro("capacity", &BlockStore::capacity)
+      .def("discard", &BlockStore::discard, "block"_a)
+      .def(
+          "block",
+          [](BlockStore& store, int block) {
+            return nb::ndarray<nb::numpy, uint8_t>(store.block(block), {store.block_bytes()});
+          },
+          "block"_a, nb::rv_policy::reference_internal);
+}
+
+void bind_device(nb::module_& m) {
+  m.attr("COMPILER") = __VERSION__;
+  m.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const InstructionSet& set : instruction_sets()) names.push_back(set.name);
+    return names;
+  });
+
+  nb::class_<Device>(m, "Device")
+      .def(nb::new_(&make_device), "isa"_a, "threads"_a)
+      .def_prop_ro("busy_s", &Device::busy_s)
+      .def("matrix", &make_matrix, "parts"_a, "stored"_a, "format"_a, "gated"_a, NoGil())
+      .def(
+          "argmax", [](Device& device, const Input& x) { return argmax(device, logits_of(x)); },
+          "logits"_a, NoGil())
+      .def("draw", &draw_rows, "logits"_a, "rows"_a, "top_k"_a, "top_p"_a, "uniforms"_a, NoGil())
+      .def("score", &score_rows, "logits"_a, "token_ids"_a, "top"_a, NoGil())
+      .def("read_bytes_per_s", &read_bytes_per_s, "nbytes"_a, NoGil())
+      .def("float_macs_per_s", &float_macs_per_s, NoGil());
+}
+
+void bind_program(nb::module_& m) {
+  namespace ins = instructions;
+  nb::class_<View>(m, "View").def(nb::init<int, int, int>(), "buffer"_a, "start"_a, "width"_a);
+
+  nb::class_<Program>(m, "Program")
+      .def(nb::init<std::shared_ptr<Device>, std::vector<int>, int,
+                    std::vector<std::shared_ptr<BlockStore>>>(),
+           "device"_a, "widths"_a, "inputs"_a, "stores"_a)
+      .def("embed", &ins::embed, "out"_a, "table"_a)
+      .def("linear", &ins::linear, "out"_a, "x"_a, "matrix"_a, "bias"_a = ins::Floats{},
+           "norm_weight"_a = ins::Floats{}, "eps"_a = 0.0f, "residual"_a = nb::none())
+      .def("norm", &ins::norm, "out"_a, "x"_a, "weight"_a, "eps"_a)
+      .def("add", &ins::add, "out"_a, "a"_a, "b"_a)
+      .def("angles", &ins::angles, "out"_a, "frequencies"_a, "magnitude"_a)
+      .def("rope", &ins::rope, "out"_a, "x"_a, "angles"_a)
+      .def("attention", &ins::attention, "out"_a, "q"_a, "k"_a, "v"_a, "store"_a, "layer"_a,
+           "scale"_a)
+      .def("run", &run, "output"_a.noconvert(), "inputs"_a, "token_ids"_a, "starts"_a, "counts"_a,
+           "tables"_a, NoGil());
+}
+
+}  // namespace
+}  // namespace stretto
+
+NB_MODULE(_core, m) {
+  nb::set_leak_warnings(false);  // a daemon thread may still hold a model at exit
+  stretto::bind_memory(m);
+  stretto::bind_device(m);
+  stretto::bind_program(m);
+}

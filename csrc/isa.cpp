@@ -1,0 +1,37 @@
+#include "isa.h"
+
+#include "os.h"
+
+#define STRETTO_DECLARE(isa)     \
+  namespace stretto::isa {       \
+  extern const Kernels kKernels; \
+  }
+STRETTO_DECLARE(portable)
+STRETTO_DECLARE(avx2)
+STRETTO_DECLARE(avx512)
+STRETTO_DECLARE(avx512_vnni)
+STRETTO_DECLARE(avx512_bf16)
+STRETTO_DECLARE(neon)
+
+namespace stretto {
+
+std::vector<InstructionSet> instruction_sets() {
+  std::vector<InstructionSet> sets = {{"portable", &portable::kKernels}};
+#if defined(__x86_64__)
+  // Each needs all before it. Every processor with AVX2 and FMA also has F16C.
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
+  sets.push_back({"avx2", &avx2::kKernels});
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
+      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
+    return sets;
+  sets.push_back({"avx512", &avx512::kKernels});
+  if (!__builtin_cpu_supports("avx512vnni")) return sets;
+  sets.push_back({"avx512_vnni", &avx512_vnni::kKernels});
+  if (__builtin_cpu_supports("avx512bf16")) sets.push_back({"avx512_bf16", &avx512_bf16::kKernels});
+#elif defined(__aarch64__)
+  if (has_arm_dot_product()) sets.push_back({"neon", &neon::kKernels});
+#endif
+  return sets;
+}
+
+}  // namespace stretto

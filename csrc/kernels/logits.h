@@ -1,0 +1,62 @@
+// Passes over one row of logits, from which picking and scoring are built.
+#pragma once
+
+#include "kernels.h"
+#include "simd/lanes.h"
+
+namespace stretto::STRETTO_ISA {
+
+// Float lanes are emptied into a double this often, which bounds their rounding error.
+constexpr int kRunTokens = 1024;
+
+inline int argmax(const float* logits, int count) {
+  float best = -kInfinity;
+  int best_run = -1;
+  for (int run = 0; run < count; run += kRunTokens) {
+    F32 peaks = splat(-kInfinity);
+    I32 numbers = splat(1);
+    for (int i = run; i < lesser(count, run + kRunTokens); i += kLanes) {
+      const F32 values = load(logits + i, count - i, -kInfinity);
+      peaks = max(peaks, values);
+      numbers = numbers & (values == values);
+    }
+    if (sum_of(numbers) != kLanes) return -1;
+    if (const float peak = max_of(peaks); peak > best) best = peak, best_run = run;
+  }
+  if (best_run < 0) return -1;
+  int index = best_run;
+  while (index < count - 1 && logits[index] != best) ++index;
+  return index;
+}
+
+inline double weigh(const float* logits, int count, float peak, float* weights) {
+  double total = 0;
+  for (int run = 0; run < count; run += kRunTokens) {
+    F32 mass{};
+    for (int i = run; i < lesser(count, run + kRunTokens); i += kLanes) {
+      const F32 weight =
+          exp2((load(logits + i, count - i, -kInfinity) - splat(peak)) * splat(kLog2E));
+      store(weights + i, weight, count - i);
+      mass = mass + weight;
+    }
+    total += sum_of(mass);
+  }
+  return total;
+}
+
+inline Tally tally(const float* logits, const float* weights, int count, float floor) {
+  I32 kept{};
+  double total = 0;
+  for (int run = 0; run < count; run += kRunTokens) {
+    F32 mass{};
+    for (int i = run; i < lesser(count, run + kRunTokens); i += kLanes) {
+      const I32 mask = load(logits + i, count - i, __builtin_nanf("")) >= splat(floor);
+      kept = kept - mask;
+      mass = mass + select(mask, load(weights + i, count - i), F32{});
+    }
+    total += sum_of(mass);
+  }
+  return {sum_of(kept), total};
+}
+
+}  // namespace stretto::STRETTO_ISA

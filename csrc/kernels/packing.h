@@ -1,0 +1,52 @@
+// Moves weights between a file's rows and panels, for any format.
+#pragma once
+
+#include "kernels/formats.h"
+
+namespace stretto::STRETTO_ISA {
+
+// Widens `count` stored values, from `first` on, and pads them with zeros to a block.
+STRETTO_INLINE void read_stored(const void* row, Format stored, int first, int count, float* out) {
+  if (stored == Format::f32) {
+    for (int k = 0; k < kBlockInputs; ++k)
+      out[k] = k < count ? static_cast<const float*>(row)[first + k] : 0;
+    return;
+  }
+  uint16_t padded[kBlockInputs] = {};
+  const uint16_t* from = static_cast<const uint16_t*>(row) + first;
+  if (count < kBlockInputs) from = static_cast<uint16_t*>(std::memcpy(padded, from, count * 2));
+  if (stored == Format::f16) {
+    for (int k = 0; k < kBlockInputs; k += kLanes) store(out + k, load(from + k));
+  } else {
+    for (int k = 0; k < kBlockInputs; ++k) out[k] = bit_cast<float>(uint32_t(from[k]) << 16);
+  }
+}
+
+template <class F>
+[[gnu::flatten]] void pack(const void* const* rows, Format stored, int inputs, void* pair,
+                           int panel) {
+  auto* block = static_cast<typename F::Block*>(pair) + panel;
+  for (int first = 0; first < inputs; first += kBlockInputs, block += 2) {
+    float by_row[kLanes][kBlockInputs] = {}, by_input[kBlockInputs][kLanes];
+    for (int lane = 0; lane < kLanes; ++lane)
+      if (rows[lane]) read_stored(rows[lane], stored, first, inputs - first, by_row[lane]);
+    for (int k = 0; k < kBlockInputs; ++k)
+      for (int lane = 0; lane < kLanes; ++lane) by_input[k][lane] = by_row[lane][k];
+    BlockValues values;
+    for (int k = 0; k < kBlockInputs; ++k) values[k] = load(by_input[k]);
+    F::pack(values, *block);
+  }
+}
+
+template <class F>
+[[gnu::flatten]] void unpack_row(const void* pair, int panel, int lane, float* out, int inputs) {
+  auto* block = static_cast<const typename F::Block*>(pair) + panel;
+  for (int first = 0; first < inputs; first += kBlockInputs, block += 2) {
+    BlockValues values;
+    F::unpack(*block, values);
+    for (int k = 0; k < lesser(kBlockInputs, inputs - first); ++k)
+      out[first + k] = values[k].part[lane / kWidth][lane % kWidth];
+  }
+}
+
+}  // namespace stretto::STRETTO_ISA

@@ -1,0 +1,52 @@
+// Kernels that turn one row into another.
+#pragma once
+
+#include "kernels.h"
+#include "simd/lanes.h"
+
+namespace stretto::STRETTO_ISA {
+
+STRETTO_INLINE float inverse_rms(const float* x, const Norm& norm) {
+  F32 squares{};
+  for (int i = 0; i < norm.width; i += kLanes) {
+    const F32 values = load(x + i, norm.width - i);
+    squares = fma(values, values, squares);
+  }
+  return 1 / __builtin_sqrtf(sum_of(squares) / float(norm.width) + norm.eps);
+}
+
+STRETTO_INLINE F32 normalised(const float* x, int i, float scale, const Norm& norm) {
+  return load(x + i, norm.width - i) * splat(scale) * load(norm.weight + i, norm.width - i);
+}
+
+inline void norm(const float* x, int width, const Norm& norm, float* out) {
+  for (int run = 0; run < width; run += norm.width) {
+    const float scale = inverse_rms(x + run, norm);
+    for (int i = 0; i < norm.width; i += kLanes)
+      store(out + run + i, normalised(x + run, i, scale, norm), norm.width - i);
+  }
+}
+
+inline void rope(const float* x, int width, const float* cos_sin, int dim, float* out) {
+  const int half = dim / 2;
+  for (int i = 0; i < half; i += kLanes) {
+    const int count = half - i;
+    const F32 cos = load(cos_sin + i, count), sin = load(cos_sin + half + i, count);
+    for (int at = i; at < width; at += dim) {
+      const F32 a = load(x + at, count), b = load(x + at + half, count);
+      store(out + at, a * cos - b * sin, count);
+      store(out + at + half, b * cos + a * sin, count);
+    }
+  }
+}
+
+inline void add(const float* a, const float* b, int width, float* out) {
+  for (int i = 0; i < width; i += kLanes)
+    store(out + i, load(a + i, width - i) + load(b + i, width - i), width - i);
+}
+
+STRETTO_INLINE F32 silu(const F32& x) {
+  return x / (splat(1.0f) + exp2(max(splat(-87.0f), x) * splat(-kLog2E)));
+}
+
+}  // namespace stretto::STRETTO_ISA

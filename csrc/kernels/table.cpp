@@ -1,0 +1,48 @@
+// Compiled once for each instruction set, into a namespace of that name.
+//
+// Kernels call no function from the standard library that might be left out of line: the linker
+// keeps one copy of each, and it could be one that this processor cannot run.
+#include "kernels/attention.h"
+#include "kernels/limits.h"
+#include "kernels/linear.h"
+#include "kernels/logits.h"
+#include "kernels/packing.h"
+#include "kernels/rowwise.h"
+
+namespace stretto::STRETTO_ISA {
+
+template <class F>
+constexpr FormatKernels kFormat = {sizeof(typename F::Block),
+                                   sizeof(typename F::Input),
+                                   pack<F>,
+                                   unpack_row<F>,
+                                   prepare<F>,
+                                   multiply<F>};
+
+template <class E>
+constexpr CacheKernels kCache = {store_position<E>, attend<E>, attend_segment<E>, merge_segments};
+
+extern constexpr Kernels kKernels = {
+    .formats =
+        {
+            // In the order of `Format`.
+            kFormat<PlainFormat<F32Block>>,
+            kFormat<PlainFormat<F16Block>>,
+            kFormat<BF16Format>,
+            kFormat<CodeFormat<8>>,
+            kFormat<CodeFormat<6>>,
+            kFormat<CodeFormat<4>>,
+        },
+    .f16_cache = kCache<uint16_t>,
+    .f32_cache = kCache<float>,
+    .norm = norm,
+    .rope = rope,
+    .add = add,
+    .argmax = argmax,
+    .weigh = weigh,
+    .tally = tally,
+    .read_memory = read_memory,
+    .multiply_add = multiply_add,
+};
+
+}  // namespace stretto::STRETTO_ISA

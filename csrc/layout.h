@@ -1,0 +1,67 @@
+// How weights, keys and values lie in memory. It is the same for every instruction set.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace stretto {
+
+constexpr int kLanes = 16;        // outputs in a panel, and positions in a block of keys
+constexpr int kBlockInputs = 32;  // inputs in a block of weights, which share a scale
+constexpr int kCacheLine = 64;
+
+// Static, so that the linker never swaps in a copy compiled for a higher instruction set.
+template <class T>
+static constexpr T divide_up(T a, T b) {
+  return (a + b - 1) / b;
+}
+template <class T>
+static constexpr T round_up(T a, T b) {
+  return divide_up(a, b) * b;
+}
+template <class T>
+static constexpr T lesser(T a, T b) {
+  return a < b ? a : b;
+}
+
+enum class Format { f32, f16, bf16, q8, q6, q4 };
+constexpr int kFormats = 6;
+
+// A block is one panel's weights for 32 inputs. A lane is an output, so nothing is summed across
+// lanes. A matrix is [pair of panels][block][2], padded with zeros: one stream, in reading order.
+struct F32Block {
+  float values[kBlockInputs][kLanes];
+};
+struct F16Block {
+  uint16_t values[kBlockInputs][kLanes];
+};
+struct BF16Block {
+  int32_t pairs[kBlockInputs / 2][kLanes];  // the even input in the low half
+};
+// A weight is (code - 2^(Bits-1)) * scale. Each byte of a word belongs to one of four consecutive
+// inputs, a quad; `kernels/formats.h` says which bits of which words make up each quad.
+template <int Bits>
+struct CodeBlock {
+  uint16_t scales[kLanes];
+  int32_t words[Bits][kLanes];
+};
+
+// Some columns of a `[rows, ...]` float32 array.
+struct Rows {
+  float* data = nullptr;
+  size_t stride = 0;
+  int width = 0;
+
+  [[gnu::always_inline]] float* operator[](size_t row) const { return data + row * stride; }
+};
+
+// One layer of a paged store. Each head of a block holds keys [dim][16 positions], so that a lane
+// is a position, and then values [16 positions][padded_dim].
+struct PagedLayer {
+  char* data;
+  size_t block_bytes;
+  size_t head_bytes;
+  int heads, dim, padded_dim;
+};
+
+}  // namespace stretto

@@ -1,0 +1,209 @@
+// Sixteen lanes, in as many registers as that takes. Kernels are written against these alone, so
+// every instruction set does its sums in the same order.
+#pragma once
+
+#include STRETTO_SIMD_HEADER
+#include "layout.h"
+
+namespace stretto::STRETTO_ISA {
+
+constexpr int kParts = kLanes / kWidth;
+constexpr float kInfinity = __builtin_inff();
+constexpr float kLog2E = 1.44269504f;
+
+template <class Register>
+struct Lanes {
+  Register part[kParts];
+};
+using F32 = Lanes<Floats>;
+using I32 = Lanes<Ints>;
+
+// Applies a function of registers to each part.
+template <class Function, class... Arguments>
+STRETTO_INLINE auto each(Function function, const Arguments&... arguments) {
+  Lanes<decltype(function(arguments.part[0]...))> result;
+  unroll<kParts>([&](int i) { result.part[i] = function(arguments.part[i]...); });
+  return result;
+}
+
+template <class Register, class Function>
+STRETTO_INLINE Lanes<Register> from_parts(Function part_at_lane) {
+  Lanes<Register> result;
+  unroll<kParts>([&](int i) { result.part[i] = part_at_lane(i * kWidth); });
+  return result;
+}
+
+#define STRETTO_OPERATOR(op)                                              \
+  template <class R>                                                      \
+  STRETTO_INLINE auto operator op(const Lanes<R>& a, const Lanes<R>& b) { \
+    return each([](R x, R y) { return x op y; }, a, b);                   \
+  }
+STRETTO_OPERATOR(+)
+STRETTO_OPERATOR(-)
+STRETTO_OPERATOR(*)
+STRETTO_OPERATOR(/)
+STRETTO_OPERATOR(&)
+STRETTO_OPERATOR(|)
+STRETTO_OPERATOR(<)
+STRETTO_OPERATOR(>=)
+STRETTO_OPERATOR(==)
+#undef STRETTO_OPERATOR
+
+STRETTO_INLINE I32 operator<<(const I32& a, int bits) {
+  return each([=](Ints x) { return Ints(Words(x) << bits); }, a);
+}
+STRETTO_INLINE I32 operator>>(const I32& a, int bits) {  // shifts zeros in
+  return each([=](Ints x) { return Ints(Words(x) >> bits); }, a);
+}
+
+STRETTO_INLINE F32 splat(float value) {
+  return from_parts<Floats>([=](int) { return value - Floats{}; });
+}
+STRETTO_INLINE I32 splat(int32_t value) {
+  return from_parts<Ints>([=](int) { return value - Ints{}; });
+}
+
+STRETTO_INLINE F32 load(const float* from) {
+  return from_parts<Floats>([=](int lane) { return read<Floats>(from + lane); });
+}
+STRETTO_INLINE F32 load(const uint16_t* halves) {
+  return from_parts<Floats>([=](int lane) { return load_halves(halves + lane); });
+}
+STRETTO_INLINE I32 load(const int32_t* from) {
+  return from_parts<Ints>([=](int lane) { return read<Ints>(from + lane); });
+}
+
+STRETTO_INLINE void store(float* to, const F32& values) {
+  unroll<kParts>([&](int i) { write(to + i * kWidth, values.part[i]); });
+}
+STRETTO_INLINE void store(uint16_t* halves, const F32& values) {
+  unroll<kParts>([&](int i) { store_halves(halves + i * kWidth, values.part[i]); });
+}
+STRETTO_INLINE void store(int32_t* to, const I32& values) {
+  unroll<kParts>([&](int i) { write(to + i * kWidth, values.part[i]); });
+}
+STRETTO_INLINE void store(int8_t* to, const I32& values) {
+  unroll<kParts>([&](int i) { store_bytes(to + i * kWidth, values.part[i]); });
+}
+
+// These two touch only the first `count` elements. A count outside 0..16 is clamped.
+STRETTO_INLINE F32 load(const float* from, int count, float fill = 0) {
+  if (count >= kLanes) [[likely]]
+    return load(from);
+  float padded[kLanes];
+  for (int i = 0; i < kLanes; ++i) padded[i] = i < count ? from[i] : fill;
+  return load(padded);
+}
+STRETTO_INLINE void store(float* to, const F32& values, int count) {
+  if (count >= kLanes) [[likely]]
+    return store(to, values);
+  float padded[kLanes];
+  store(padded, values);
+  for (int i = 0; i < count; ++i) to[i] = padded[i];
+}
+
+STRETTO_INLINE F32 as_floats(const I32& bits) {
+  return each([](Ints x) { return Floats(x); }, bits);
+}
+STRETTO_INLINE I32 as_bits(const F32& values) {
+  return each([](Floats x) { return Ints(x); }, values);
+}
+STRETTO_INLINE F32 to_floats(const I32& values) {
+  return each([](Ints x) { return __builtin_convertvector(x, Floats); }, values);
+}
+
+STRETTO_INLINE F32 select(const I32& mask, const F32& yes, const F32& no) {
+  return each([](Ints m, Floats a, Floats b) { return Floats((m & Ints(a)) | (~m & Ints(b))); },
+              mask, yes, no);
+}
+STRETTO_INLINE F32 fma(const F32& a, const F32& b, const F32& c) {
+  return each([](Floats x, Floats y, Floats z) { return fma(x, y, z); }, a, b, c);
+}
+// A NaN in `b` is kept. One in `a` may be lost.
+STRETTO_INLINE F32 max(const F32& a, const F32& b) {
+  return each([](Floats x, Floats y) { return max(x, y); }, a, b);
+}
+STRETTO_INLINE F32 clamp(const F32& x, float low, float high) {
+  const F32 raised = max(splat(low), x);
+  return select(splat(high) < raised, splat(high), raised);
+}
+STRETTO_INLINE F32 abs(const F32& x) { return as_floats(as_bits(x) & splat(0x7fffffff)); }
+
+// Adding this leaves the nearest integer, ties to even, in the low bits of a small enough float.
+constexpr float kRounder = 0x1.8p23f;
+STRETTO_INLINE F32 round(const F32& x) { return x + splat(kRounder) - splat(kRounder); }
+STRETTO_INLINE I32 round_to_ints(const F32& x) {
+  return each([](Floats v) { return Ints(Words(v + kRounder) - bit_cast<uint32_t>(kRounder)); }, x);
+}
+
+// Two to the power x, for x up to 127, within 3e-7 of the value. Below -100 it is exactly zero,
+// which also keeps slow subnormal numbers out of whatever it multiplies.
+STRETTO_INLINE F32 exp2(const F32& x) {
+  const F32 shifted = x + splat(kRounder + 127);
+  const F32 fraction = x - (shifted - splat(kRounder + 127));
+  F32 power = splat(0.00132647271f);
+  for (float term : {0.00967151286f, 0.0555073375f, 0.240222421f, 0.693146978f, 1.0f})
+    power = fma(power, fraction, splat(term));
+  return select(x < splat(-100.0f), F32{}, power * as_floats(as_bits(shifted) << 23));
+}
+
+// Joins lane i with lane i + 8, then i + 4, and so on.
+template <class T, int N, class Join>
+STRETTO_INLINE T fold(Vector<T, N> lanes, Join join) {
+  if constexpr (N == 2) {
+    return join(T(lanes[0]), T(lanes[1]));
+  } else {
+    struct Halves {
+      Vector<T, N / 2> low, high;
+    };
+    const Halves halves = bit_cast<Halves>(lanes);
+    return fold<T, N / 2>(join(halves.low, halves.high), join);
+  }
+}
+template <class T, class Join>
+STRETTO_INLINE T fold(const Lanes<Vector<T, kWidth>>& x, Join join) {
+  const auto& p = x.part;
+  if constexpr (kParts == 1)
+    return fold<T, kWidth>(p[0], join);
+  else if constexpr (kParts == 2)
+    return fold<T, kWidth>(join(p[0], p[1]), join);
+  else
+    return fold<T, kWidth>(join(join(p[0], p[2]), join(p[1], p[3])), join);
+}
+
+STRETTO_INLINE float sum_of(const F32& x) {
+  return fold<float>(x, [](auto a, auto b) { return a + b; });
+}
+STRETTO_INLINE int32_t sum_of(const I32& x) {
+  return fold<int32_t>(x, [](auto a, auto b) { return a + b; });
+}
+STRETTO_INLINE float max_of(const F32& x) {
+  return fold<float>(x, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+// Whether a tile of sums fits in registers, beside one row of its weights and `spare` others.
+constexpr bool fits(int rows, int columns, int spare) {
+  return (rows + 1) * columns * kParts + spare <= kRegisters;
+}
+
+// Beyond six rows a tile gains nothing: the weights' loads are hidden already.
+constexpr int tile_rows(int spare) {
+  int rows = 6;
+  while (!fits(rows, 1, spare)) --rows;
+  return rows;
+}
+
+// Cuts `rows` into even tiles of at most `Most`, and calls `body(first row, constant size)`.
+template <int Most, class Body>
+STRETTO_INLINE void for_each_tile(int rows, Body body) {
+  const int tiles = divide_up(rows, Most), least = rows / tiles, larger = rows % tiles;
+  for (int tile = 0, row = 0; tile < tiles; ++tile) {
+    const int size = least + (tile < larger);
+    unroll<Most>([&](auto i) {
+      if (size == i + 1) body(row, std::integral_constant<int, i + 1>{});
+    });
+    row += size;
+  }
+}
+
+}  // namespace stretto::STRETTO_ISA

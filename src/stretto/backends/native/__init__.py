@@ -1,0 +1,1 @@
+"""The default back end: passes are traced into programs that C++ kernels run."""

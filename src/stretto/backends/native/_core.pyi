@@ -1,0 +1,83 @@
+"""The compiled core. A bad shape or index raises `ValueError` before any kernel sees it."""
+
+import enum
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Floats: TypeAlias = NDArray[np.float32]
+
+COMPILER: str
+
+def instruction_sets() -> list[str]:
+    """Those that this processor can run, from the slowest to the fastest."""
+
+class Format(enum.Enum):
+    f32 = 0
+    f16 = 1
+    bf16 = 2
+    q8 = 3
+    q6 = 4
+    q4 = 5
+
+class Matrix:
+    @property
+    def outputs(self) -> int: ...
+    @property
+    def inputs(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+
+class BlockStore:
+    def __init__(
+        self, layers: int, heads: int, dim: int, format: Format, most_bytes: int
+    ) -> None: ...
+    @property
+    def block_bytes(self) -> int: ...
+    @property
+    def capacity(self) -> int: ...
+    def discard(self, block: int) -> None: ...
+    def block(self, block: int) -> NDArray[np.uint8]: ...
+
+class Device:
+    def __init__(self, isa: str, threads: int) -> None: ...
+    @property
+    def busy_s(self) -> float: ...
+    def matrix(
+        self, parts: Sequence[NDArray[Any]], stored: Format, format: Format, gated: bool
+    ) -> Matrix: ...
+    def argmax(self, logits: _Floats) -> list[int]: ...
+    def draw(
+        self,
+        logits: _Floats,
+        rows: list[int],
+        top_k: list[int],
+        top_p: list[float],
+        uniforms: list[float],
+    ) -> list[int]: ...
+    def score(
+        self, logits: _Floats, token_ids: list[int], top: list[int]
+    ) -> list[tuple[float, int, list[int], list[float]]]: ...
+    def read_bytes_per_s(self, nbytes: int) -> float: ...
+    def float_macs_per_s(self) -> float: ...
+
+class View:
+    def __init__(self, buffer: int, start: int, width: int) -> None: ...
+
+class Program:
+    """It also has a method for each function in `csrc/instructions/instructions.h`."""
+
+    def __init__(
+        self, device: Device, widths: list[int], inputs: int, stores: list[BlockStore]
+    ) -> None: ...
+    def run(
+        self,
+        output: _Floats,
+        inputs: Sequence[_Floats],
+        token_ids: list[int],
+        starts: list[int],
+        counts: list[int],
+        tables: list[list[list[int]]],
+    ) -> None: ...

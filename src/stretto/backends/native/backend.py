@@ -1,0 +1,86 @@
+"""The native back end, as the engine sees it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stretto.backends.backend import BlockStore, Pass
+from stretto.backends.native import _core
+from stretto.backends.native.device import choose_isa, open_device
+from stretto.backends.native.program import NativePass
+from stretto.backends.state import StateGroup
+from stretto.backends.weights import Matrix, Stored, WeightFormat
+from stretto.config import KVCacheDtype
+from stretto.errors import ModelError
+
+
+class NativeBlockStore:
+    def __init__(self, group: StateGroup, dtype: KVCacheDtype, most_bytes: int) -> None:
+        spec, format = group.spec, _core.Format[dtype]
+        try:
+            self.memory = _core.BlockStore(
+                len(group.layers), spec.heads, spec.dim, format, most_bytes
+            )
+        except ValueError as error:
+            raise ModelError(f"The model keeps {spec}, which is not supported: {error}.") from error
+        self.group = group
+        self.block_bytes = self.memory.block_bytes
+        self.capacity = self.memory.capacity
+
+    def discard(self, block: int) -> None:
+        self.memory.discard(block)
+
+
+class NativeBackend:
+    def __init__(self, threads: int) -> None:
+        isa = choose_isa()
+        self._device = open_device(isa, threads)
+        self.name = f"native {isa}"
+        self.identity = f"{self.name}, built by {_core.COMPILER}"
+        self.device = "cpu"
+
+    @property
+    def compute_s(self) -> float:
+        return self._device.busy_s
+
+    def matrix(
+        self, parts: Sequence[Stored], format: WeightFormat, *, gated: bool = False
+    ) -> Matrix:
+        (stored,) = {_core.Format[part.format] for part in parts}
+        return self._device.matrix([p.data for p in parts], stored, _core.Format[format], gated)
+
+    def vector(self, values: NDArray[np.float32]) -> memoryview:
+        """Instructions copy their vectors, and read a memoryview much faster than an array."""
+        return values.data
+
+    def block_store(self, group: StateGroup, dtype: KVCacheDtype, most_bytes: int) -> BlockStore:
+        return NativeBlockStore(group, dtype, most_bytes)
+
+    def compile(
+        self,
+        function: Callable[..., Any],
+        input_widths: Sequence[int] = (),
+        stores: Sequence[BlockStore] = (),
+    ) -> Pass:
+        memory = {store.group: store.memory for store in cast(list[NativeBlockStore], stores)}
+        return NativePass(self._device, function, input_widths, memory)
+
+    def argmax(self, logits: NDArray[np.float32]) -> list[int]:
+        return self._device.argmax(logits)
+
+    def draw(
+        self,
+        logits: NDArray[np.float32],
+        rows: list[int],
+        top_k: list[int],
+        top_p: list[float],
+        uniforms: list[float],
+    ) -> list[int]:
+        return self._device.draw(logits, rows, top_k, top_p, uniforms)
+
+    def score(
+        self, logits: NDArray[np.float32], token_ids: list[int], top: list[int]
+    ) -> list[tuple[float, int, list[int], list[float]]]:
+        return self._device.score(logits, token_ids, top)

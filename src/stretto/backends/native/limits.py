@@ -1,0 +1,20 @@
+"""The two limits that this machine puts on inference."""
+
+from dataclasses import dataclass
+
+from stretto.backends.native.device import choose_isa, open_device
+from stretto.machine import available_memory_bytes
+
+_BEYOND_ANY_CACHE_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class Limits:
+    read_gb_s: float  # bounds one stream, which reads every weight for each token
+    fp32_gmac_s: float  # bounds prompts on float weights
+
+
+def measure_limits(threads: int) -> Limits:
+    device = open_device(choose_isa(), threads)
+    nbytes = min(_BEYOND_ANY_CACHE_BYTES, available_memory_bytes() // 2)
+    return Limits(device.read_bytes_per_s(nbytes) / 1e9, device.float_macs_per_s() / 1e9)
