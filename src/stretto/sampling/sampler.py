@@ -4,7 +4,7 @@ import hashlib
 import struct
 from collections.abc import Iterable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stretto.backends.backend import NO_TOKEN, Array, Backend
 from stretto.errors import ConfigError
@@ -116,7 +116,7 @@ class Sampler:
             if rows[index] in self._failures or token_ids[index] == NO_TOKEN
         }
 
-    def _guard(self, cls: type[LogitsProcessor], arguments: tuple[object, ...]) -> LogitsProcessor:
+    def _guard(self, cls: type[LogitsProcessor], arguments: tuple[Any, ...]) -> LogitsProcessor:
         try:
             return GuardedProcessor(partial(cls, *arguments), self._batch, self._failures)
         except Exception as error:
