@@ -174,6 +174,19 @@ def test_a_paused_request_holds_no_memory_and_resumes_to_the_same_answer(llm, as
     assert output.metrics.pauses == 1
 
 
+def test_a_pause_that_comes_while_tokenising_is_kept(async_llm):
+    async def main():
+        stream = async_llm.generate("a", seeded(max_tokens=64), "id")
+        first = asyncio.ensure_future(anext(stream))
+        await asyncio.sleep(0)
+        await async_llm.pause("id")
+        paused = await first
+        await async_llm.resume("id")
+        return paused.status, (await last(stream)).status
+
+    assert asyncio.run(main()) == ("paused", "completed")
+
+
 @pytest.mark.parametrize("delay_s", [0, 0.2], ids=["while tokenising", "while decoding"])
 def test_an_aborted_request_ends_as_cancelled(async_llm, delay_s):
     async def main():

@@ -50,9 +50,11 @@ def test_end_tokens_join_the_stop_tokens_unless_ignored(intake):
     assert accept(intake, stop_token_ids=[9], ignore_eos=True).params.stop_token_ids == [9]
 
 
-def test_a_request_that_leaves_no_token_to_choose_is_refused(intake):
-    with pytest.raises(RequestError, match="only stop tokens"):
-        accept(intake, allowed_token_ids=[2], min_tokens=1)
+def test_a_request_that_leaves_no_token_to_choose_is_refused(intake, codec):
+    params = {"allowed_token_ids": [2, *codec.tokenizer.encode(".")], "bad_words": ["."]}
+    assert accept(intake, **params).bad_word_ids
+    with pytest.raises(RequestError, match="Allow another token"):
+        accept(intake, **params, min_tokens=1)
 
 
 def test_every_form_of_prompt_gives_the_same_plain_ids(intake):

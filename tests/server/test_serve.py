@@ -31,13 +31,17 @@ def test_an_idle_server_uses_no_cpu(server):
     processes = [psutil.Process(server.process.pid), server.worker]
 
     def activity():
-        return [(process.cpu_times()[:2], process.num_ctx_switches()) for process in processes]
+        cpu_s = sum(sum(process.cpu_times()[:2]) for process in processes)
+        return cpu_s, sum(process.num_ctx_switches().voluntary for process in processes)
 
     server.chunks(CHAT)
     time.sleep(0.5)  # the back end's threads spin for a moment before they sleep
-    before = activity()
+    cpu_s, wake_ups = activity()
     time.sleep(1.5)
-    assert activity() == before
+    later_cpu_s, later_wake_ups = activity()
+    # The margin is for an earlier test's connection, which may time out just now.
+    assert later_cpu_s - cpu_s < 0.025
+    assert later_wake_ups - wake_ups <= 2
 
 
 def test_the_worker_holds_none_of_the_fronts_libraries(server):

@@ -56,13 +56,15 @@ class Intake:
         self._check_vocabulary("allowed_token_ids", params.allowed_token_ids)
         self._check_vocabulary("stop_token_ids", params.stop_token_ids)
         params = self._resolve(params, room)
-        self._validate(params)
+        bad_word_ids = self.codec.tokenizer.bad_word_ids(params.bad_words or [])
+        _check_a_token_is_left(params, bad_word_ids)
+        self._ask_processors(params)
         request = Request(
             request_id=uuid.uuid4().hex,  # never the client's, which two requests may share
             prompt_token_ids=encoded.token_ids,
             params=params,
             priority=priority,
-            bad_word_ids=self.codec.tokenizer.bad_word_ids(params.bad_words or []),
+            bad_word_ids=bad_word_ids,
             cache_salt=prompt.cache_salt,
         )
         record = RequestRecord(
@@ -120,14 +122,7 @@ class Intake:
             stop_token_ids=sorted(stop_token_ids),
         )
 
-    def _validate(self, params: SamplingParams) -> None:
-        allowed = params.allowed_token_ids
-        if params.min_tokens and allowed and set(allowed) <= set(params.stop_token_ids or ()):
-            raise RequestError(
-                f"allowed_token_ids holds only stop tokens, which min_tokens={params.min_tokens} "
-                "forbids. Allow another token, or leave min_tokens out.",
-                "allowed_token_ids",
-            )
+    def _ask_processors(self, params: SamplingParams) -> None:
         for processor in self._processors:
             try:
                 processor.validate_params(params)
@@ -152,6 +147,18 @@ def _check_options(params: object, priority: object, cache_salt: object) -> None
         isinstance(cache_salt, str) and well_formed(cache_salt) == cache_salt
     ):
         raise RequestError(f"cache_salt must be text, but is {cache_salt!r:.80}.", "cache_salt")
+
+
+def _check_a_token_is_left(params: SamplingParams, bad_word_ids: list[list[int]]) -> None:
+    banned = {word[0] for word in bad_word_ids if len(word) == 1}
+    if params.min_tokens:
+        banned.update(params.stop_token_ids or ())
+    if params.allowed_token_ids and banned.issuperset(params.allowed_token_ids):
+        raise RequestError(
+            f"allowed_token_ids is {params.allowed_token_ids!r:.80}, but each of them is a bad "
+            "word, or a stop token that min_tokens forbids. Allow another token.",
+            "allowed_token_ids",
+        )
 
 
 def _first(asked: _T | None, default: _T | None, neutral: _T) -> _T:

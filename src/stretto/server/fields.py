@@ -4,7 +4,7 @@ import dataclasses
 import json
 import re
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 
@@ -13,6 +13,7 @@ from stretto.params import RequestOutputKind, SamplingParams
 from stretto.text.tokenizer import well_formed
 
 Fields = dict[str, Any]
+_T = TypeVar("_T")
 _S = TypeVar("_S", bound=msgspec.Struct)
 
 # These go to `SamplingParams` as they come, and it checks them. The rest differ on the wire.
@@ -50,7 +51,14 @@ def read_fields(body: bytes) -> Fields:
         raise RequestError(f"The request's body is not valid JSON: {error}.") from error
     if not isinstance(parsed, dict):
         raise RequestError(f"The request's body must be a JSON object, but is {parsed!r:.80}.")
-    return {name: value for name, value in parsed.items() if value is not None}
+    return without_nulls(parsed)
+
+
+def without_nulls(value: _T) -> _T:
+    """Drops the `null` members of an object. Any other value is returned as it is."""
+    if not isinstance(value, dict):
+        return value
+    return cast(_T, {name: member for name, member in value.items() if member is not None})
 
 
 def _parse(body: bytes) -> Any:

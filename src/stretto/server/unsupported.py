@@ -4,7 +4,7 @@ To ignore one would be to answer a different question than the client asked.
 """
 
 from stretto.errors import RequestError
-from stretto.server.fields import Fields
+from stretto.server.fields import Fields, without_nulls
 
 _NO_TOOLS = "tool calling is not supported"
 _NO_GRAMMARS = "structured output is not supported"
@@ -53,7 +53,7 @@ def refuse_unsupported(fields: Fields) -> None:
         reason, harmless = _UNSUPPORTED[name]
         if name == "best_of" and value == fields.get("n"):
             continue  # every candidate is returned, so none has to be ranked
-        if (value or name in _ASKS_WHEN_EMPTY) and value not in harmless:
+        if (value or name in _ASKS_WHEN_EMPTY) and without_nulls(value) not in harmless:
             raise unsupported(name, value, reason)
 
 
