@@ -241,8 +241,9 @@ struct CodeFormat {
   STRETTO_INLINE static F32 best_scale(const BlockValues& values) {
     F32 extreme{}, best{}, best_gain{};
     for (const F32& value : values) extreme = select(abs(extreme) < abs(value), value, extreme);
-    for (float beyond : {0.0f, -0.25f, 0.25f, -0.5f, 0.5f, -0.75f, 0.75f, -1.0f, -1.25f}) {
-      const F32 inverse = ratio(splat(-(kOffset + beyond)), extreme);
+    constexpr float kStep = 1.0f / (1 << (8 - Bits) / 2);  // finer grids need wider steps to differ
+    for (int trial = 1; trial <= 9; ++trial) {
+      const F32 inverse = ratio(splat(float(trial) * kStep - (kOffset + 1)), extreme);
       F32 overlap{}, squares{};
       for (const F32& value : values) {
         const F32 code = level(value, inverse);

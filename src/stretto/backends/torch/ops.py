@@ -25,8 +25,8 @@ class TorchOps:
 
     def linear(self, x: Tensor, weights: Linear) -> Tensor:
         matrix = cast(TorchMatrix, weights.matrix)
-        if matrix.quantised:
-            x = round_activations(x)
+        if matrix.bits is not None:
+            x = round_activations(x, matrix.bits)
         return torch.nn.functional.linear(x, matrix.values, weights.bias)
 
     def gated_mlp(self, x: Tensor, weights: GatedMLP) -> Tensor:

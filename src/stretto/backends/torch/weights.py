@@ -9,14 +9,13 @@ from stretto.backends.weights import WeightFormat
 
 _BLOCK = 32
 _BITS = {"q8": 8, "q6": 6, "q4": 4}
-# Where a block's largest weight is tried, in steps beyond the most negative code.
-_REACHES = (0.0, -0.25, 0.25, -0.5, 0.5, -0.75, 0.75, -1.0, -1.25)
+_TRIALS = 9
 
 
 @dataclass(frozen=True, eq=False)
 class TorchMatrix:
     values: Tensor
-    quantised: bool
+    bits: int | None  # if it is quantised
 
     @property
     def outputs(self) -> int:
@@ -32,16 +31,22 @@ class TorchMatrix:
 
 
 def make_matrix(values: Tensor, format: WeightFormat) -> TorchMatrix:
-    if format not in _BITS:
-        return TorchMatrix(values, quantised=False)
-    return TorchMatrix(_round_weights(values, _BITS[format]), quantised=True)
+    bits = _BITS.get(format)
+    return TorchMatrix(values if bits is None else _round_weights(values, bits), bits)
 
 
-def round_activations(x: Tensor) -> Tensor:
-    """To int8, with a scale for each block of each token."""
+def round_activations(x: Tensor, bits: int) -> Tensor:
+    """To int8, with a scale for each block of each token.
+
+    For eight-bit weights, the sum of each two neighbours must fit as well.
+    """
     blocks = _to_blocks(x)
-    scale = blocks.abs().amax(-1, keepdim=True) / 127
-    return _from_blocks(_divide(blocks, scale).round() * scale, x)
+    reach = blocks.abs().amax(-1, keepdim=True)
+    if bits == 8:
+        sums = blocks[..., 0::2] + blocks[..., 1::2]
+        reach = torch.maximum(reach, sums.abs().amax(-1, keepdim=True))
+    scale = reach / 127
+    return _from_blocks((blocks * _divide(torch.ones(()), scale)).round() * scale, x)
 
 
 def _round_weights(values: Tensor, bits: int) -> Tensor:
@@ -50,8 +55,9 @@ def _round_weights(values: Tensor, bits: int) -> Tensor:
     blocks = _to_blocks(values)
     extreme = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True))
     best_scale = best_gain = torch.zeros_like(extreme)
-    for reach in _REACHES:
-        codes = _divide(blocks, extreme / -(half + reach)).round().clamp(-half, half - 1)
+    for trial in range(1, _TRIALS + 1):
+        level = trial * 2 ** ((bits - 8) / 2) - (half + 1)  # where the largest weight is put
+        codes = _divide(blocks, extreme / level).round().clamp(-half, half - 1)
         overlap = (blocks * codes).sum(-1, keepdim=True)
         scale = _divide(overlap, (codes * codes).sum(-1, keepdim=True))
         better = scale * overlap > best_gain
