@@ -24,11 +24,8 @@ FUNCTION = {"type": "function", "function": {"name": "weather"}}
     [
         dict.fromkeys(OPTIONAL.split()),
         {"tools": [], "tool_choice": "none", "stop": "", "suffix": "", "best_of": 1},
-        {
-            "response_format": {"type": "text", "json_schema": None},
-            "modalities": ["text"],
-            "store": False,
-        },
+        {"response_format": {"type": "text", "json_schema": None}},
+        {"modalities": ["text"], "store": False},
         {"stream_options": {"include_usage": None}, "logit_bias": {}, "stop": [""]},
         {"colour": "blue", "output_kind": 7, "user": "me", "parallel_tool_calls": True},
     ],
