@@ -8,6 +8,14 @@ from stretto.params import SamplingParams
 
 
 @dataclass(frozen=True)
+class AdapterSource:
+    """A LoRA folder, and the digest of what it held when the front checked it."""
+
+    folder: str
+    digest: str
+
+
+@dataclass(frozen=True)
 class Request:
     """A request that the front has checked: its ids are in the vocabulary, and it fits the context.
 
@@ -21,6 +29,9 @@ class Request:
     priority: int = 0  # lower goes first
     bad_word_ids: list[list[int]] = field(default_factory=list)
     cache_salt: str | None = None
+    adapter: AdapterSource | None = None
+    # An encoder-decoder model's input. The prompt is then the decoder's own start.
+    encoder_token_ids: list[int] = field(default_factory=list)
 
 
 class TokenScore(NamedTuple):

@@ -1,6 +1,6 @@
 """The interface between a worker and the stages that it hosts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from stretto.engine.request import Request, StepResult
@@ -17,6 +17,9 @@ class StageInfo:
     threads: int
     weight_bytes: int
     cache_bytes: int
+    # The modules that an adapter may change, each with its outputs and inputs.
+    adaptable: dict[str, tuple[int, int]] = field(default_factory=dict)
+    decoder_start_id: int | None = None  # set if the model has an encoder
 
 
 @dataclass(frozen=True)
