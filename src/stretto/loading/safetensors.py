@@ -62,14 +62,12 @@ class Checkpoint:
             raise ModelError(
                 f"The weights in {self._folder} have no tensor {name}. Download the model again."
             )
-        where = f"The tensor {name} in {entry.path}"
-        if entry.dtype not in _DTYPES:
-            raise ModelError(f"{where} is {entry.dtype}. Use weights in {', '.join(_DTYPES)}.")
+        format, dtype = _float_type(name, entry)
         if entry.shape != shape:
-            raise ModelError(f"{where} has shape {entry.shape}, but config.json implies {shape}.")
-        format, dtype = _DTYPES[entry.dtype]
-        if entry.end - entry.start != math.prod(shape) * np.dtype(dtype).itemsize:
-            raise ModelError(f"{where} does not fill its shape. Download the model again.")
+            raise ModelError(
+                f"The tensor {name} in {entry.path} has shape {entry.shape}, but config.json "
+                f"implies {shape}."
+            )
         skip = entry.start % mmap.ALLOCATIONGRANULARITY
         with entry.path.open("rb") as file:
             length, offset = entry.end - entry.start + skip, entry.start - skip
@@ -87,6 +85,31 @@ class Checkpoint:
                 sample = file.read(min(_SAMPLE_BYTES, entry.end - start))
             digest.update(repr((name, entry.dtype, entry.shape)).encode() + sample)
         return digest.hexdigest()
+
+
+def copy_tensors(path: Path) -> dict[str, Stored]:
+    """Every tensor of one file, in memory of its own, so that the file may then be overwritten."""
+    tensors = {}
+    for name, entry in _read_header(path).items():
+        format, dtype = _float_type(name, entry)
+        try:
+            with path.open("rb") as file:
+                file.seek(entry.start)
+                data = np.frombuffer(file.read(entry.end - entry.start), dtype)
+            tensors[name] = Stored(format, data.reshape(entry.shape))
+        except (OSError, ValueError) as error:
+            raise ModelError(f"{path} changed while it was being read. Try again.") from error
+    return tensors
+
+
+def _float_type(name: str, entry: _Entry) -> tuple[FloatFormat, str]:
+    where = f"The tensor {name} in {entry.path}"
+    if entry.dtype not in _DTYPES:
+        raise ModelError(f"{where} is {entry.dtype}. Use weights in {', '.join(_DTYPES)}.")
+    format, dtype = _DTYPES[entry.dtype]
+    if entry.end - entry.start != math.prod(entry.shape) * np.dtype(dtype).itemsize:
+        raise ModelError(f"{where} does not fill its shape. Download the model again.")
+    return format, dtype
 
 
 def _is_in_folder(file: Any) -> bool:
