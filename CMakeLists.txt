@@ -16,9 +16,13 @@ find_package(Threads REQUIRED)
 set(STRETTO_FLAGS -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
 
 add_library(stretto_core STATIC
+  csrc/adapter.cpp
   csrc/device.cpp
+  csrc/frame.cpp
   csrc/instructions/attention.cpp
+  csrc/instructions/experts.cpp
   csrc/instructions/linear.cpp
+  csrc/instructions/recurrent.cpp
   csrc/instructions/rowwise.cpp
   csrc/isa.cpp
   csrc/matrix.cpp

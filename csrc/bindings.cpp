@@ -1,6 +1,7 @@
 // The Python module. Everything that computes runs with the GIL released.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -56,15 +57,32 @@ Matrix make_matrix(Device& device, const std::vector<Stored>& arrays, Format sto
   return Matrix(device, parts, stored, side(arrays[0], 1), format, gated);
 }
 
+// Each module is (matrix, column, a, b, scale).
+Adapter make_adapter(Device& device,
+                     const std::vector<std::tuple<Matrix, int, Input, Input, float>>& parts,
+                     Format format) {
+  std::vector<AdapterModule> modules;
+  for (const auto& [matrix, column, a, b, scale] : parts) {
+    check(side(a, 1) == matrix.inputs() && a.shape(0) == b.shape(1),
+          "an adapter's shapes do not fit its matrix");
+    modules.push_back({&matrix, a.data(), b.data(), column, side(b, 0), side(a, 0), scale});
+  }
+  return Adapter(device, modules, format);
+}
+
 void run(Program& program, const Output& output, const std::vector<Input>& inputs, Ints token_ids,
-         Ints starts, Ints counts, std::vector<std::vector<Ints>> tables) {
+         Ints starts, Ints counts, std::vector<std::vector<Ints>> tables, Ints encoder_lengths,
+         std::vector<std::array<int32_t, 3>> saves,
+         const std::vector<std::optional<const Adapter*>>& adapters) {
   std::vector<Rows> arrays;
   for (const Input& input : inputs) {
     check(input.shape(0) == output.shape(0), "the arrays' rows differ");
     arrays.push_back(rows_of(input));
   }
   arrays.push_back(rows_of(output));
-  const Batch batch{std::move(token_ids), std::move(starts), std::move(counts), std::move(tables)};
+  Batch batch{std::move(token_ids), std::move(starts),          std::move(counts),
+              std::move(tables),    std::move(encoder_lengths), std::move(saves)};
+  for (const auto& adapter : adapters) batch.adapters.push_back(adapter.value_or(nullptr));
   program.run(batch, side(output, 0), arrays);
 }
 
@@ -100,18 +118,27 @@ void bind_memory(nb::module_& m) {
       .def_prop_ro("inputs", &Matrix::inputs)
       .def_prop_ro("nbytes", &Matrix::bytes);
 
-  nb::class_<BlockStore>(m, "BlockStore")
-      .def(nb::init<int, int, int, Format, size_t>(), "layers"_a, "heads"_a, "dim"_a, "format"_a,
-           "most_bytes"_a)
-      .def_prop_ro("block_bytes", &BlockStore::block_bytes)
-      .def_prop_ro("capacity", &BlockStore::capacity)
-      .def("discard", &BlockStore::discard, "block"_a)
+  nb::class_<Adapter>(m, "Adapter").def_prop_ro("nbytes", &Adapter::bytes);
+
+  nb::class_<Store>(m, "Store")
+      .def_prop_ro("block_bytes", &Store::block_bytes)
+      .def_prop_ro("capacity", &Store::capacity)
+      .def("discard", &Store::discard, "block"_a)
+      .def("copy", &Store::copy, "source"_a, "destination"_a)
       .def(
           "block",
-          [](BlockStore& store, int block) {
+          [](Store& store, int block) {
             return nb::ndarray<nb::numpy, uint8_t>(store.block(block), {store.block_bytes()});
           },
           "block"_a, nb::rv_policy::reference_internal);
+
+  nb::class_<BlockStore, Store>(m, "BlockStore")
+      .def(nb::init<int, int, int, Format, size_t, int>(), "layers"_a, "heads"_a, "dim"_a,
+           "format"_a, "most_bytes"_a, "window"_a = kNoWindow);
+
+  nb::class_<SlotStore, Store>(m, "SlotStore")
+      .def(nb::init<int, size_t, size_t, size_t>(), "layers"_a, "conv_floats"_a, "scan_floats"_a,
+           "most_bytes"_a);
 }
 
 void bind_device(nb::module_& m) {
@@ -126,6 +153,7 @@ void bind_device(nb::module_& m) {
       .def(nb::new_(&make_device), "isa"_a, "threads"_a)
       .def_prop_ro("busy_s", &Device::busy_s)
       .def("matrix", &make_matrix, "parts"_a, "stored"_a, "format"_a, "gated"_a, NoGil())
+      .def("adapter", &make_adapter, "modules"_a, "format"_a, NoGil())
       .def(
           "argmax", [](Device& device, const Input& x) { return argmax(device, logits_of(x)); },
           "logits"_a, NoGil())
@@ -137,23 +165,43 @@ void bind_device(nb::module_& m) {
 
 void bind_program(nb::module_& m) {
   namespace ins = instructions;
+  nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::none)
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("relu", Activation::relu);
+
   nb::class_<View>(m, "View").def(nb::init<int, int, int>(), "buffer"_a, "start"_a, "width"_a);
 
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::shared_ptr<Device>, std::vector<int>, int,
-                    std::vector<std::shared_ptr<BlockStore>>>(),
+                    std::vector<std::shared_ptr<Store>>>(),
            "device"_a, "widths"_a, "inputs"_a, "stores"_a)
       .def("embed", &ins::embed, "out"_a, "table"_a)
       .def("linear", &ins::linear, "out"_a, "x"_a, "matrix"_a, "bias"_a = ins::Floats{},
-           "norm_weight"_a = ins::Floats{}, "eps"_a = 0.0f, "residual"_a = nb::none())
-      .def("norm", &ins::norm, "out"_a, "x"_a, "weight"_a, "eps"_a)
+           "norm_weight"_a = ins::Floats{}, "eps"_a = 0.0f, "residual"_a = nb::none(),
+           "activation"_a = Activation::none)
+      .def("experts", &ins::experts, "out"_a, "x"_a, "logits"_a, "gate_ups"_a, "downs"_a, "top_k"_a,
+           "activation"_a)
+      .def("norm", &ins::norm, "out"_a, "x"_a, "weight"_a, "eps"_a, "run"_a)
       .def("add", &ins::add, "out"_a, "a"_a, "b"_a)
+      .def("scale", &ins::scale, "out"_a, "x"_a, "factor"_a, "residual"_a = nb::none())
+      .def("gate", &ins::gate, "out"_a, "x"_a, "gate"_a)
       .def("angles", &ins::angles, "out"_a, "frequencies"_a, "magnitude"_a)
       .def("rope", &ins::rope, "out"_a, "x"_a, "angles"_a)
       .def("attention", &ins::attention, "out"_a, "q"_a, "k"_a, "v"_a, "store"_a, "layer"_a,
+           "scale"_a, "bias"_a = ins::Floats{})
+      .def("encoder_attention", &ins::encoder_attention, "out"_a, "q"_a, "k"_a, "v"_a, "dim"_a,
+           "scale"_a, "bias"_a = ins::Floats{})
+      .def("remember", &ins::remember, "k"_a, "v"_a, "store"_a, "layer"_a)
+      .def("cross_attention", &ins::cross_attention, "out"_a, "q"_a, "store"_a, "layer"_a,
            "scale"_a)
+      .def("conv", &ins::conv, "out"_a, "x"_a, "weights"_a, "bias"_a, "store"_a, "layer"_a)
+      .def("scan", &ins::scan, "out"_a, "x"_a, "dt"_a, "b"_a, "c"_a, "a"_a, "d"_a, "dt_bias"_a,
+           "groups"_a, "least_step"_a, "most_step"_a, "store"_a, "layer"_a)
       .def("run", &run, "output"_a.noconvert(), "inputs"_a, "token_ids"_a, "starts"_a, "counts"_a,
-           "tables"_a, NoGil());
+           "tables"_a, "encoder_lengths"_a = nb::tuple(), "saves"_a = nb::tuple(),
+           "adapters"_a = nb::tuple(), NoGil());
 }
 
 }  // namespace

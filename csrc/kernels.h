@@ -11,6 +11,8 @@ constexpr int kMostHeadDim = 512;
 // Attention is summed one segment at a time and the segments are merged in order. The boundaries
 // are absolute, so the result does not depend on who computed which.
 constexpr int kSegmentTokens = 128;
+constexpr int kNoWindow = 1 << 30;
+constexpr int kMostLowRankRows = 6, kMostRank = 512;
 constexpr size_t kScratchBytes = 512 << 10;  // for each thread
 
 struct Norm {
@@ -19,8 +21,10 @@ struct Norm {
   float eps = 0;
 };
 
-// out = residual + finish(inputs x weights + bias). In a gated matrix each pair of panels is a gate
-// and an up, and `finish` joins them.
+enum class Activation { none, silu, gelu, relu };  // gelu in its tanh form
+
+// out = residual + activation(inputs x weights + bias + delta). In a gated matrix each pair of
+// panels is a gate and an up, and the activated gate multiplies the up.
 struct Product {
   const void* weights;
   int blocks;
@@ -28,6 +32,16 @@ struct Product {
   const float* bias;   // may be null, as may `residual.data`
   bool gated;
   Rows residual, out;
+  Activation activation = Activation::none;
+  const float* const* deltas = nullptr;  // by row; it, or any row's, may be null
+};
+
+// One module's part of an adapter: delta[column...] = scale * b (a x). Both are in panels:
+// `a` is [rank / 16][inputs][16] and `b` is [outputs / 16][rank][16], padded with zeros.
+struct LowRank {
+  const void *a, *b;
+  int column, outputs, rank;
+  float scale;
 };
 
 struct FormatKernels {
@@ -45,13 +59,28 @@ struct Queries {
   const int32_t* table;
   int row, position, tokens;  // the first token's row and position
   int kv_head, first_head, heads;
+  int length = 0;  // if not zero, each token sees this many positions, whatever its own
+};
+
+// What is added to a score, by head and by the key's position less the query's, in powers of two.
+// Each head's row runs from -reach to reach, and repeats its ends for a segment more on each side.
+struct DistanceBias {
+  const float* table = nullptr;
+  int reach = 0;
 };
 
 struct Attention {
   PagedLayer layer;
   Rows q, out;
   float scale;
+  int window = kNoWindow;  // how many positions a token sees, its own included
+  DistanceBias bias = {};
 };
+
+// The first position that a token sees.
+static constexpr int window_start(int position, int window) {
+  return position < window ? 0 : position + 1 - window;
+}
 
 // A row's attention over some segments: `padded_dim` weighted sums, then its peak score and mass.
 static constexpr int partial_floats(int padded_dim) { return padded_dim + kLanes; }
@@ -59,10 +88,45 @@ static constexpr int partial_floats(int padded_dim) { return padded_dim + kLanes
 struct CacheKernels {
   void (*store)(const PagedLayer&, int block, int slot, int head, const float* k, const float* v);
   void (*attend)(const Attention&, const Queries&, void* scratch);
-  // The same in two parts, for single tokens. `partials` is [segment][head].
+  // The same in two parts, for single tokens. `partials` is [head] for one segment, and then
+  // [segment][head] for all that the token sees.
   void (*attend_segment)(const Attention&, const Queries&, int segment, float* partials,
                          void* scratch);
-  void (*merge_segments)(const Attention&, const Queries&, float* partials);
+  void (*merge_segments)(const Attention&, const Queries&, int segments, float* partials);
+};
+
+struct LowRankKernels {
+  void (*narrow)(const float* values, size_t count, void* out);  // a multiple of 16
+  void (*apply)(const LowRank&, Rows x, int rows, float* const* deltas);
+};
+
+// One sequence's tokens, and its state for one op of one layer.
+struct Recurrence {
+  int row, tokens;
+  bool fresh;  // the state starts as zeros
+  char* slots;
+  size_t slot_bytes;
+  int slot;
+  const int32_t* saves;  // by row: the slot that gets a copy of the state after it, or -1
+};
+
+// silu(bias + the last `taps` inputs of each channel times its weights). The state is
+// [taps - 1][channels padded to 16], oldest first, and the weights are [taps][channels].
+struct Convolution {
+  Rows x, out;
+  const float *weights, *bias;
+  int taps;
+};
+
+// With step = clamp(softplus(dt + dt_bias)) and for each n:
+//   state[n] = state[n] * exp(step * a) + step * x * b[n],  out = sum(state[n] * c[n]) + d * x.
+// A panel is 16 channels of one group; the state and the constants are by panel, padded with zeros.
+struct Scan {
+  Rows x, dt, b, c, out;
+  const float *a, *d, *dt_bias;  // `a` is [panel][size][16] if `a_by_state`, and else [panel][16]
+  bool a_by_state;
+  int size, group_channels, head_channels;
+  float least_step, most_step;
 };
 
 struct Tally {
@@ -73,10 +137,16 @@ struct Tally {
 struct Kernels {
   FormatKernels formats[kFormats];
   CacheKernels f16_cache, f32_cache;
+  LowRankKernels f16_low_rank, f32_low_rank;
+  void (*convolve)(const Convolution&, const Recurrence&, int first_panel, int end_panel);
+  void (*scan)(const Scan&, const Recurrence&, int panel);
 
   void (*norm)(const float* x, int width, const Norm&, float* out);
   void (*rope)(const float* x, int width, const float* cos_sin, int dim, float* out);
   void (*add)(const float* a, const float* b, int width, float* out);
+  void (*gate)(const float* x, const float* gate, int width, float* out);  // x * silu(gate)
+  // out = base + x * factor, where `base` may be null, or `out` itself.
+  void (*scale)(const float* base, const float* x, float factor, int width, float* out);
 
   // The first greatest, or -1 if there is a NaN or nothing above minus infinity.
   int (*argmax)(const float* logits, int count);
@@ -88,6 +158,12 @@ struct Kernels {
   // For measuring the machine. Their results only keep the work from being optimised away.
   float (*read_memory)(const float* data, size_t count);
   float (*multiply_add)(long macs);
+
+  const FormatKernels& format(Format f) const { return formats[int(f)]; }
+  const CacheKernels& cache(Format f) const { return f == Format::f16 ? f16_cache : f32_cache; }
+  const LowRankKernels& low_rank(Format f) const {
+    return f == Format::f16 ? f16_low_rank : f32_low_rank;
+  }
 };
 
 }  // namespace stretto

@@ -24,6 +24,11 @@ static constexpr T lesser(T a, T b) {
   return a < b ? a : b;
 }
 
+template <class T>
+static constexpr T within(T value, T low, T high) {
+  return value < low ? low : lesser(value, high);
+}
+
 enum class Format { f32, f16, bf16, q8, q6, q4 };
 constexpr int kFormats = 6;
 
@@ -45,6 +50,11 @@ struct CodeBlock {
   uint16_t scales[kLanes];
   int32_t words[Bits][kLanes];
 };
+
+// A row stride, in floats, of an odd number of cache lines: a column then spreads over all sets.
+static constexpr size_t odd_lines(int width) {
+  return size_t(divide_up(width, kLanes) | 1) * kLanes;
+}
 
 // Some columns of a `[rows, ...]` float32 array.
 struct Rows {

@@ -31,7 +31,7 @@ Matrix::Matrix(Device& device, std::span<const StoredRows> parts, Format stored,
         "a gated matrix has two parts of one size");
 
   const Device::Turn turn(device);
-  const FormatKernels& kernels = device.kernels.formats[int(format)];
+  const FormatKernels& kernels = device.kernels.format(format);
   const size_t row_bytes = size_t(inputs) * (stored == Format::f32 ? 4 : 2);
   pair_bytes_ = 2 * blocks() * kernels.block_bytes;
   data_ = device.allocate_weights(bytes());

@@ -5,19 +5,18 @@
 namespace stretto {
 namespace {
 
-constexpr int kMostRows = 1 << 20, kMostWidth = 1 << 24, kMostPositions = 1 << 30;
-
-// An odd number of cache lines, so that a column's rows spread over all of a cache's sets.
-size_t scratch_stride(int width) { return size_t(divide_up(width, kLanes) | 1) * kLanes; }
+constexpr int kMostRows = 1 << 20, kMostWidth = 1 << 24;
 
 }  // namespace
 
 Program::Program(std::shared_ptr<Device> device, std::vector<int> widths, int inputs,
-                 std::vector<std::shared_ptr<BlockStore>> stores)
+                 std::vector<std::shared_ptr<Store>> stores)
     : device_(std::move(device)),
       widths_(std::move(widths)),
       inputs_(inputs),
-      stores_(std::move(stores)) {
+      stores_(std::move(stores)),
+      uses_(stores_.size()),
+      frame_(*device_) {
   check(inputs >= 0 && size_t(inputs) < widths_.size(), "a program needs an output");
   for (int width : widths_) check(width > 0 && width <= kMostWidth, "a buffer is 1 to 2^24 wide");
   for (const auto& store : stores_) check(store != nullptr, "a store is missing");
@@ -35,10 +34,19 @@ View Program::writable(View view) const {
   return readable(view);
 }
 
-const BlockStore& Program::store(int index) const {
+template <class Kind>
+const Kind& Program::use_store(int index, Use use) {
   check(index >= 0 && size_t(index) < stores_.size(), "there is no such store");
-  return *stores_[index];
+  const auto* store = dynamic_cast<const Kind*>(stores_[index].get());
+  check(store && (uses_[index] == Use::none || uses_[index] == use),
+        "the store holds another kind of state");
+  uses_[index] = use;
+  require_batch();
+  return *store;
 }
+
+const BlockStore& Program::blocks(int store, Use use) { return use_store<BlockStore>(store, use); }
+const SlotStore& Program::slots(int store) { return use_store<SlotStore>(store, Use::slots); }
 
 void Program::append(Instruction instruction) {
   const Device::Turn turn(*device_);
@@ -52,40 +60,20 @@ void Program::run(const Batch& batch, int rows, std::span<const Rows> arrays) {
     check(arrays[i].width == widths_[i], "an array has the wrong width");
 
   const Device::Turn turn(*device_);
-  Frame frame{*device_, batch, rows, {}, {}, {arrays.begin(), arrays.end()}};
-  if (needs_batch_) place_tokens(frame);
+  frame_.batch = &batch;
+  frame_.rows = rows;
+  frame_.buffers.assign(arrays.begin(), arrays.end());
+  frame_.adapted.clear();
+  if (needs_batch_ || !batch.adapters.empty()) frame_.place(stores_, uses_);
   const auto scratch_widths = std::span(widths_).subspan(arrays.size());
   size_t floats = 0;
-  for (int width : scratch_widths) floats += rows * scratch_stride(width);
+  for (int width : scratch_widths) floats += rows * odd_lines(width);
   float* next = reinterpret_cast<float*>(scratch_.at_least(floats * sizeof(float)));
   for (int width : scratch_widths) {
-    frame.buffers.push_back({next, scratch_stride(width), width});
-    next += rows * scratch_stride(width);
+    frame_.buffers.push_back({next, odd_lines(width), width});
+    next += rows * odd_lines(width);
   }
-  for (const auto& instruction : instructions_) instruction(frame);
-}
-
-void Program::place_tokens(Frame& frame) const {
-  const Batch& batch = frame.batch;
-  const size_t sequences = batch.starts.size(), rows = frame.rows;
-  check(batch.counts.size() == sequences && batch.tables.size() == sequences,
-        "each sequence needs a start, a count and tables");
-  for (size_t s = 0; s < sequences; ++s) {
-    const int start = batch.starts[s], count = batch.counts[s];
-    check(start >= 0 && start < kMostPositions, "a position is out of range");
-    check(count > 0 && size_t(count) <= rows - frame.positions.size(),
-          "the counts must add up to the rows");
-    check(batch.tables[s].size() == stores_.size(), "a sequence needs a table for each store");
-    for (size_t i = 0; i < stores_.size(); ++i) {
-      check(batch.tables[s][i].size() * kLanes >= size_t(start + count), "a table is too short");
-      for (int block : batch.tables[s][i])
-        check(block >= 0 && block < stores_[i]->capacity(), "a block is not in its store");
-    }
-    frame.sequences.insert(frame.sequences.end(), count, int32_t(s));
-    for (int i = 0; i < count; ++i) frame.positions.push_back(start + i);
-  }
-  check(frame.positions.size() == rows && batch.token_ids.size() == rows,
-        "the counts must add up to the rows");
+  for (const auto& instruction : instructions_) instruction(frame_);
 }
 
 }  // namespace stretto

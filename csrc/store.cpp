@@ -1,9 +1,9 @@
 #include "store.h"
 
 #include <climits>
+#include <cstring>
 
 #include "check.h"
-#include "kernels.h"
 
 namespace stretto {
 namespace {
@@ -12,38 +12,74 @@ namespace {
 // caches' period, so that those parts would all fall on the same sets; this spreads them out.
 constexpr size_t kLargeBlock = 64 << 10;
 constexpr size_t kSkew = 97 * kCacheLine;
+constexpr int kMostLayers = 65535;
 
 }  // namespace
 
-BlockStore::BlockStore(int layers, int heads, int dim, Format format, size_t most_bytes)
-    : format_(format), layers_(layers) {
+void Store::allocate(int layers, size_t layer_bytes, size_t block_bytes, size_t most_bytes) {
+  check(layers > 0 && layers <= kMostLayers, "a store has 1 to 65535 layers");
+  layers_ = layers;
+  layer_bytes_ = layer_bytes;
+  block_bytes_ = block_bytes;
+  capacity_ = int(lesser<size_t>(most_bytes / block_bytes, INT_MAX - 1));
+  memory_ = Region((size_t(capacity_) + 1) * block_bytes);
+}
+
+char* Store::layer_data(int layer) const {
+  check(layer >= 0 && layer < layers_, "the layer is not in the store");
+  return memory_.data() + layer * layer_bytes_;
+}
+
+char* Store::block(int index) const {
+  check(index >= 0 && index < capacity_, "the block is not in the store");
+  return memory_.data() + index * block_bytes_;
+}
+
+void Store::discard(int index) { memory_.discard(block(index) - memory_.data(), block_bytes_); }
+
+void Store::copy(int source, int destination) {
+  std::memmove(block(destination), block(source), block_bytes_);
+}
+
+PagedLayer BlockStore::shape(int heads, int dim, Format format) {
   check(format == Format::f32 || format == Format::f16, "keys and values are f32 or f16");
-  check(layers > 0 && layers < 1 << 16 && heads > 0 && heads < 1 << 16,
-        "a store has 1 to 65535 layers and heads");
+  check(heads > 0 && heads < 1 << 16, "a layer has 1 to 65535 heads");
   check(dim > 0 && dim <= kMostHeadDim, "a head has 1 to 512 dimensions");
   const int padded_dim = round_up(dim, kLanes);
   const size_t head_bytes = size_t(dim + padded_dim) * kLanes * (format == Format::f32 ? 4 : 2);
-  size_t block_bytes = head_bytes * heads * layers;
-  if (block_bytes >= kLargeBlock) block_bytes += kSkew;
-  capacity_ = int(lesser<size_t>(most_bytes / block_bytes, INT_MAX));
-  memory_ = Region(capacity_ * block_bytes);
-  first_ = {memory_.data(), block_bytes, head_bytes, heads, dim, padded_dim};
+  return {nullptr, head_bytes * heads, head_bytes, heads, dim, padded_dim};
+}
+
+BlockStore::BlockStore(int layers, int heads, int dim, Format format, size_t most_bytes, int window)
+    : format_(format), window_(window), shape_(shape(heads, dim, format)) {
+  check(window > 0 && window <= kNoWindow, "a window has 1 to 2^30 positions");
+  const size_t bytes = shape_.block_bytes * layers;
+  allocate(layers, shape_.block_bytes, bytes + (bytes >= kLargeBlock ? kSkew : 0), most_bytes);
 }
 
 PagedLayer BlockStore::layer(int index) const {
-  check(index >= 0 && index < layers_, "the layer is not in the store");
-  PagedLayer layer = first_;
-  layer.data += index * layer.head_bytes * layer.heads;
+  PagedLayer layer = shape_;
+  layer.data = layer_data(index);
+  layer.block_bytes = block_bytes();
   return layer;
 }
 
-char* BlockStore::block(int index) const {
-  check(index >= 0 && index < capacity_, "the block is not in the store");
-  return memory_.data() + index * block_bytes();
+SlotStore::SlotStore(int layers, size_t conv_floats, size_t scan_floats, size_t most_bytes)
+    : conv_floats_(conv_floats), scan_floats_(scan_floats) {
+  check(conv_floats < 1 << 30 && scan_floats > 0 && scan_floats < 1 << 30,
+        "a layer's state has under 2^30 floats");
+  const size_t layer_bytes = (conv_floats + scan_floats) * sizeof(float);
+  allocate(layers, layer_bytes, layer_bytes * layers, most_bytes);
 }
 
-void BlockStore::discard(int index) {
-  memory_.discard(block(index) - memory_.data(), block_bytes());
+char* SlotStore::conv_state(int layer, size_t floats) const {
+  check(floats == conv_floats_, "the convolution's state has another shape");
+  return layer_data(layer);
+}
+
+char* SlotStore::scan_state(int layer, size_t floats) const {
+  check(floats == scan_floats_, "the scan's state has another shape");
+  return layer_data(layer) + conv_floats_ * sizeof(float);
 }
 
 }  // namespace stretto

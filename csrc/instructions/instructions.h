@@ -12,20 +12,42 @@ using Floats = std::vector<float>;
 
 void embed(Program&, View out, const Matrix& table);
 
-// out = residual + matrix(norm(x)) + bias. An empty `bias` or `norm_weight` means none.
+// out = residual + activation(matrix(norm(x)) + bias), with each row's adapter applied to the
+// matrix. An empty `bias` or `norm_weight` means none.
 void linear(Program&, View out, View x, const Matrix& matrix, Floats bias, Floats norm_weight,
-            float eps, std::optional<View> residual);
+            float eps, std::optional<View> residual, Activation activation);
 
-// Normalises each run of `weight.size()` columns.
-void norm(Program&, View out, View x, Floats weight, float eps);
+// Sends each row through the `top_k` experts with the highest `logits`, and weighs their outputs
+// by the softmax of those logits.
+void experts(Program&, View out, View x, View logits, std::vector<Matrix> gate_ups,
+             std::vector<Matrix> downs, int top_k, Activation activation);
+
+// Normalises each `run` of columns. The weight is as wide as one run, or as all of them.
+void norm(Program&, View out, View x, Floats weight, float eps, int run);
 
 void add(Program&, View out, View a, View b);
+void scale(Program&, View out, View x, float factor, std::optional<View> residual);
+void gate(Program&, View out, View x, View gate);
 
 // The cosines and then the sines of each row's position times the frequencies.
 void angles(Program&, View out, Floats frequencies, float magnitude);
 
 void rope(Program&, View out, View x, View angles);
 
-void attention(Program&, View out, View q, View k, View v, int store, int layer, float scale);
+// A `bias` is empty, or [heads][2 * reach + 1] by the key's position less the query's.
+void attention(Program&, View out, View q, View k, View v, int store, int layer, float scale,
+               const Floats& bias);
+// Each token sees all of its own sequence in the batch, and nothing is kept.
+void encoder_attention(Program&, View out, View q, View k, View v, int dim, float scale,
+                       const Floats& bias);
+void remember(Program&, View k, View v, int store, int layer);
+void cross_attention(Program&, View out, View q, int store, int layer, float scale);
+
+// `kernels.h` gives these two's equations. `weights` is [taps][channels].
+void conv(Program&, View out, View x, Floats weights, Floats bias, int store, int layer);
+// `d` and `dt_bias` have a value for each head, and `a` has one, or one for each state.
+void scan(Program&, View out, View x, View dt, View b, View c, const Floats& a, const Floats& d,
+          const Floats& dt_bias, int groups, float least_step, float most_step, int store,
+          int layer);
 
 }  // namespace stretto::instructions

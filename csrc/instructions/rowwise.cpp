@@ -11,9 +11,9 @@ void embed(Program& program, View out, const Matrix& table) {
         "embed: the output must be as wide as the table");
   program.require_batch();
   program.append([=](const Frame& frame) {
-    const auto& ids = frame.batch.token_ids;
+    const auto& ids = frame.batch->token_ids;
     for (int id : ids) check(id >= 0 && id < table.outputs(), "a token id is not in the table");
-    const auto unpack = frame.device.kernels.formats[int(table.format())].unpack_row;
+    const auto unpack = frame.device.kernels.format(table.format()).unpack_row;
     frame.for_each_row(out.width * kLanes, [&](int row) {
       const int panel = ids[row] / kLanes;
       unpack(table.pair(panel / 2), panel % 2, ids[row] % kLanes, frame[out][row], out.width);
@@ -21,13 +21,40 @@ void embed(Program& program, View out, const Matrix& table) {
   });
 }
 
-void norm(Program& program, View out, View x, Floats weight, float eps) {
+void norm(Program& program, View out, View x, Floats weight, float eps, int run) {
   check(program.writable(out).width == program.readable(x).width, "norm: the widths differ");
-  check(!weight.empty() && x.width % weight.size() == 0, "norm: the weight must divide the width");
+  check(run > 0 && x.width % run == 0, "norm: the run must divide the width");
+  check(weight.size() == size_t(run) || weight.size() == size_t(x.width),
+        "norm: the weight must be as wide as a run, or as the input");
   program.append([=, weight = std::move(weight)](const Frame& frame) {
-    const Norm norm{weight.data(), int(weight.size()), eps};
+    const int width = int(weight.size()) == run ? x.width : run;  // what shares its weights
     frame.for_each_row(x.width, [&](int row) {
-      frame.device.kernels.norm(frame[x][row], x.width, norm, frame[out][row]);
+      for (int at = 0; at < x.width; at += width)
+        frame.device.kernels.norm(frame[x][row] + at, width, {weight.data() + at, run, eps},
+                                  frame[out][row] + at);
+    });
+  });
+}
+
+void scale(Program& program, View out, View x, float factor, std::optional<View> residual) {
+  check(program.writable(out).width == program.readable(x).width &&
+            (!residual || program.readable(*residual).width == x.width),
+        "scale: the widths differ");
+  program.append([=](const Frame& frame) {
+    frame.for_each_row(x.width, [&](int row) {
+      frame.device.kernels.scale(residual ? frame[*residual][row] : nullptr, frame[x][row], factor,
+                                 x.width, frame[out][row]);
+    });
+  });
+}
+
+void gate(Program& program, View out, View x, View gate) {
+  const int width = program.writable(out).width;
+  check(program.readable(x).width == width && program.readable(gate).width == width,
+        "gate: the widths differ");
+  program.append([=](const Frame& frame) {
+    frame.for_each_row(width, [&](int row) {
+      frame.device.kernels.gate(frame[x][row], frame[gate][row], width, frame[out][row]);
     });
   });
 }

@@ -1,15 +1,14 @@
-// Causal attention over paged keys and values, stored as `E`: float, or float16 in a uint16_t.
+// Attention over paged keys and values, stored as `E`: float, or float16 in a uint16_t.
 // Every query head of a group is served from one read. A position that a row may not see never
 // enters its sums, so it may hold anything.
 #pragma once
 
 #include "kernels.h"
-#include "simd/lanes.h"
+#include "kernels/tiles.h"
 
 namespace stretto::STRETTO_ISA {
 
 constexpr int kSegmentBlocks = kSegmentTokens / kLanes;
-constexpr int kAttentionSpare = 2;  // registers
 
 template <class E>
 STRETTO_INLINE E* keys_of(const PagedLayer& layer, int block, int head) {
@@ -31,34 +30,9 @@ template <class E>
   }
 }
 
-// tile[r][c] += a[r][i] * b[c][i], for each i in order. It fetches `ahead[c]` at the same pace.
-template <int R, int C, class E>
-STRETTO_INLINE void accumulate(F32 (&tile)[R][C], const float* a, size_t a_stride,
-                               const E* const (&b)[C], size_t b_stride, const E* const (&ahead)[C],
-                               int depth) {
-#pragma GCC unroll 2
-  for (int i = 0; i < depth; ++i) {
-    F32 columns[C];
-    unroll<C>([&](int c) {
-      columns[c] = load(b[c] + i * b_stride);
-      __builtin_prefetch(ahead[c] + i * kLanes, 0, 2);
-    });
-    unroll<R>([&](int r) {
-      const F32 x = splat(a[r * a_stride + i]);
-      unroll<C>([&](int c) { tile[r][c] = fma(x, columns[c], tile[r][c]); });
-    });
-  }
-}
-
-// Calls `body(first column, constant width)` with the widest tiles that `R` rows leave room for.
-template <int R, class Body>
-STRETTO_INLINE void for_each_columns(int columns, Body body) {
-  constexpr int C = fits(R, 4, kAttentionSpare) ? 4 : fits(R, 2, kAttentionSpare) ? 2 : 1;
-  int column = 0;
-  for (; column + C <= columns; column += C) body(column, std::integral_constant<int, C>{});
-  if constexpr (C > 1)
-    for (; column < columns; ++column) body(column, std::integral_constant<int, 1>{});
-}
+struct Range {
+  int begin, end;
+};
 
 // Row r is token r / heads and head r % heads. Scores are in powers of two.
 template <class E>
@@ -72,7 +46,8 @@ class Attender {
   static_assert(sizeof(Scratch) <= kScratchBytes);
 
   STRETTO_INLINE Attender(const Attention& attention, const Queries& queries, Scratch& scratch)
-      : layer_(attention.layer),
+      : attention_(attention),
+        layer_(attention.layer),
         queries_(queries),
         scratch_(scratch),
         rows_(queries.tokens * queries.heads),
@@ -86,34 +61,52 @@ class Attender {
     }
   }
 
-  // Writes the partials of the rows that can see the segment, and returns the first of those.
-  STRETTO_INLINE int segment(int index, float* partials) {
+  STRETTO_INLINE int begin(int token) const {
+    return window_start(queries_.position + token, attention_.window);
+  }
+  STRETTO_INLINE int end(int token) const {
+    return queries_.length ? queries_.length : queries_.position + token + 1;
+  }
+
+  // Writes the partials of the rows that see any of the segment, and returns those rows.
+  STRETTO_INLINE Range segment(int index, float* partials) {
     start_ = index * kSegmentTokens;
-    const int last_block = (queries_.position + queries_.tokens - 1) / kLanes;
+    const int first_block = begin(0) / kLanes, last_block = (end(queries_.tokens - 1) - 1) / kLanes;
     for (int b = 0; b < 2 * kSegmentBlocks; ++b) {
-      const int block = queries_.table[lesser(start_ / kLanes + b, last_block)];
-      keys_[b] = keys_of<E>(layer_, block, queries_.kv_head);
+      const int block = within(start_ / kLanes + b, first_block, last_block);
+      keys_[b] = keys_of<E>(layer_, queries_.table[block], queries_.kv_head);
     }
-    const int first =
-        start_ > queries_.position ? (start_ - queries_.position) * queries_.heads : 0;
-    for_each_tile<tile_rows(kAttentionSpare)>(
-        rows_ - first, [&](int row, auto size) { this->template score<size>(first + row); });
-    for (int r = first; r < rows_; ++r) soften(r, partials + r * stride_);
-    for_each_tile<tile_rows(kAttentionSpare)>(rows_ - first, [&](int row, auto size) {
-      const int top = first + row, shared = visible(top);
-      this->template weigh<size>(top, 0, shared, partials);
-      if (visible(top + size - 1) == shared) return;
-      for (int r = top; r < top + size; ++r)
-        if (visible(r) > shared) this->template weigh<1>(r, shared, visible(r), partials);
+    const Range rows = find_visible();
+    const int count = rows.end - rows.begin;
+    for_each_tile<tile_rows(kTileSpare)>(
+        count, [&](int row, auto size) { this->template score<size>(rows.begin + row); });
+    for (int r = rows.begin; r < rows.end; ++r) soften(r, partials + r * stride_);
+    for_each_tile<tile_rows(kTileSpare)>(count, [&](int row, auto size) {
+      // What only some rows of the tile see is added for each alone, before and after the rest.
+      const int top = rows.begin + row, bottom = top + size - 1;
+      const Range shared = {visible_[bottom].begin, visible_[top].end};
+      const auto alone = [&](int r, Range part) {
+        if (part.begin < part.end) this->template weigh<1>(r, part, partials);
+      };
+      for (int r = top; r <= bottom; ++r)
+        alone(r, {visible_[r].begin, lesser(shared.begin, visible_[r].end)});
+      if (shared.begin < shared.end) this->template weigh<size>(top, shared, partials);
+      for (int r = top; r <= bottom; ++r)
+        alone(r, {within(shared.end, shared.begin, kSegmentTokens), visible_[r].end});
     });
-    return first;
+    return rows;
   }
 
  private:
-  // How many of the segment's positions a row sees.
-  STRETTO_INLINE int visible(int row) const {
-    if (queries_.position + 1 - start_ >= kSegmentTokens) return kSegmentTokens;
-    return lesser(kSegmentTokens, queries_.position + row / queries_.heads + 1 - start_);
+  STRETTO_INLINE Range find_visible() {
+    Range rows = {rows_, 0};
+    for (int token = 0, r = 0; token < queries_.tokens; ++token) {
+      const Range seen = {within(begin(token) - start_, 0, kSegmentTokens),
+                          within(end(token) - start_, 0, kSegmentTokens)};
+      if (seen.begin < seen.end) rows = {lesser(rows.begin, r), r + queries_.heads};
+      for (int head = 0; head < queries_.heads; ++head) visible_[r++] = seen;
+    }
+    return rows;
   }
 
   STRETTO_INLINE const E* values(int block) const { return keys_[block] + layer_.dim * kLanes; }
@@ -121,7 +114,9 @@ class Attender {
   template <int R>
   [[gnu::flatten, gnu::noinline]] void score(int row) {
     const float* q = scratch_.q + row * layer_.padded_dim;
-    for_each_columns<R>(divide_up(visible(row + R - 1), kLanes), [&](int block, auto C) {
+    const int first = visible_[row].begin / kLanes;
+    for_each_columns<R>(divide_up(visible_[row + R - 1].end, kLanes) - first, [&](int at, auto C) {
+      const int block = first + at;
       F32 tile[R][C] = {};
       const E *keys[C], *ahead[C];
       unroll<C>([&](int c) { keys[c] = keys_[block + c], ahead[c] = values(block + c); });
@@ -135,50 +130,67 @@ class Attender {
   // Turns a row's scores into weights, and starts its partial.
   STRETTO_INLINE void soften(int row, float* partial) {
     float* scores = scratch_.scores[row];
-    const int count = visible(row), padded = round_up(count, kLanes);
-    for (int i = count; i < padded; ++i) scores[i] = -kInfinity;
-    F32 peaks = load(scores), mass{};
-    for (int i = kLanes; i < padded; i += kLanes) peaks = max(peaks, load(scores + i));
+    const Range seen = visible_[row];
+    const int from = seen.begin / kLanes * kLanes, to = round_up(seen.end, kLanes);
+    if (attention_.bias.table) {
+      const float* bias = bias_of(row);
+      for (int i = from; i < to; i += kLanes) store(scores + i, load(scores + i) + load(bias + i));
+    }
+    for (int i = from; i < seen.begin; ++i) scores[i] = -kInfinity;
+    for (int i = seen.end; i < to; ++i) scores[i] = -kInfinity;
+    F32 peaks = load(scores + from), mass{};
+    for (int i = from + kLanes; i < to; i += kLanes) peaks = max(peaks, load(scores + i));
     const float peak = max_of(peaks);
-    for (int i = 0; i < padded; i += kLanes) {
+    for (int i = from; i < to; i += kLanes) {
       const F32 weights = exp2(load(scores + i) - splat(peak));
       store(scores + i, weights);
       mass = mass + weights;
     }
+    for (int d = 0; d < layer_.padded_dim; d += kLanes) store(partial + d, F32{});
     partial[layer_.padded_dim] = peak;
     partial[layer_.padded_dim + 1] = sum_of(mass);
   }
 
-  // Adds the values at positions `from` to `to` of the segment, by their weights.
+  // The row's bias for each position of the segment.
+  STRETTO_INLINE const float* bias_of(int row) const {
+    const int reach = attention_.bias.reach, side = reach + kSegmentTokens;
+    const int head = queries_.first_head + row % queries_.heads;
+    const int distance = start_ - (queries_.position + row / queries_.heads);
+    return attention_.bias.table + size_t(head) * (2 * side + 1) + side +
+           within(distance, -side, reach);
+  }
+
+  // Adds the values at some positions of the segment, by their weights.
   template <int R>
-  [[gnu::flatten, gnu::noinline]] void weigh(int row, int from, int to, float* partials) {
+  [[gnu::flatten, gnu::noinline]] void weigh(int row, Range positions, float* partials) {
     for_each_columns<R>(layer_.padded_dim / kLanes, [&](int column, auto C) {
       float* sums = partials + row * stride_ + column * kLanes;
-      F32 tile[R][C] = {};
-      if (from > 0)
-        unroll<R * C>(
-            [&](int i) { tile[i / C][i % C] = load(sums + i / C * stride_ + i % C * kLanes); });
-      for (int at = from, end; at < to; at = end) {
+      F32 tile[R][C];
+      unroll<R * C>(
+          [&](int i) { tile[i / C][i % C] = load(sums + i / C * stride_ + i % C * kLanes); });
+      for (int at = positions.begin, stop; at < positions.end; at = stop) {
         const int block = at / kLanes;
-        end = lesser(to, (block + 1) * kLanes);
+        stop = lesser(positions.end, (block + 1) * kLanes);
         const E *columns[C], *ahead[C];
         unroll<C>([&](int c) {
           columns[c] = values(block) + at % kLanes * layer_.padded_dim + (column + c) * kLanes;
           ahead[c] = keys_[kSegmentBlocks + block] + (column + c) * kLanes * kLanes;
         });
         accumulate(tile, scratch_.scores[row] + at, kSegmentTokens, columns, layer_.padded_dim,
-                   ahead, end - at);
+                   ahead, stop - at);
       }
       unroll<R * C>(
           [&](int i) { store(sums + i / C * stride_ + i % C * kLanes, tile[i / C][i % C]); });
     });
   }
 
+  const Attention& attention_;
   const PagedLayer layer_;
   const Queries queries_;
   Scratch& scratch_;
   const int rows_, stride_;
   int start_ = 0;
+  Range visible_[kMostAttentionRows];  // the positions of the segment that each row sees
   const E* keys_[2 * kSegmentBlocks];  // of this segment, and of the next to fetch ahead
 };
 
@@ -209,12 +221,18 @@ template <class E>
   auto& scratch = *static_cast<typename Attender<E>::Scratch*>(memory);
   auto& [total, next] = scratch.partials;
   const int padded_dim = attention.layer.padded_dim, stride = partial_floats(padded_dim);
-  const int rows = queries.tokens * queries.heads;
   Attender<E> attender(attention, queries, scratch);
-  for (int s = 0; s * kSegmentTokens < queries.position + queries.tokens; ++s) {
-    const int first = attender.segment(s, s == 0 ? total : next);
-    for (int r = first; s > 0 && r < rows; ++r)
-      merge(total + r * stride, next + r * stride, padded_dim);
+  const int end = attender.end(queries.tokens - 1);
+  int segment = attender.begin(0) / kSegmentTokens;
+  for (int begun = attender.segment(segment, total).end; ++segment * kSegmentTokens < end;) {
+    const Range rows = attender.segment(segment, next);
+    for (int r = rows.begin; r < rows.end; ++r) {
+      if (r < begun)
+        merge(total + r * stride, next + r * stride, padded_dim);
+      else
+        std::memcpy(total + r * stride, next + r * stride, stride * sizeof(float));
+    }
+    begun = rows.end;
   }
   finish_rows(attention, queries, total);
 }
@@ -222,16 +240,15 @@ template <class E>
 template <class E>
 [[gnu::flatten]] void attend_segment(const Attention& attention, const Queries& queries,
                                      int segment, float* partials, void* memory) {
-  const size_t floats = queries.heads * partial_floats(attention.layer.padded_dim);
   Attender<E>(attention, queries, *static_cast<typename Attender<E>::Scratch*>(memory))
-      .segment(segment, partials + segment * floats);
+      .segment(segment, partials);
 }
 
 [[gnu::flatten]] inline void merge_segments(const Attention& attention, const Queries& queries,
-                                            float* partials) {
+                                            int segments, float* partials) {
   const int padded_dim = attention.layer.padded_dim;
   const size_t stride = partial_floats(padded_dim);
-  for (int s = 1; s * kSegmentTokens <= queries.position; ++s)
+  for (int s = 1; s < segments; ++s)
     for (int r = 0; r < queries.heads; ++r)
       merge(partials + r * stride, partials + (s * queries.heads + r) * stride, padded_dim);
   finish_rows(attention, queries, partials);

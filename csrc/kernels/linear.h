@@ -67,23 +67,27 @@ STRETTO_INLINE void multiply_chunk(const Block* blocks, int count, const typenam
 STRETTO_INLINE void finish_pair(const Product& product, int pair, int first_row, int rows,
                                 const PairSums* sums) {
   const int width = product.out.width, column = pair * (product.gated ? kLanes : 2 * kLanes);
+  const auto add_terms = [&](const float* terms, F32& first, F32& second) {
+    first = first + load(terms + column, width - column);
+    second = second + (product.gated ? load(terms + width + column, width - column)
+                                     : load(terms + column + kLanes, width - column - kLanes));
+  };
   F32 bias[2] = {};
-  if (product.bias) {
-    bias[0] = load(product.bias + column, width - column);
-    bias[1] = product.gated ? load(product.bias + width + column, width - column)
-                            : load(product.bias + column + kLanes, width - column - kLanes);
-  }
+  if (product.bias) add_terms(product.bias, bias[0], bias[1]);
   const auto emit = [&](int row, int at, F32 values) {
     if (product.residual.data) values = load(product.residual[row] + at, width - at) + values;
     store(product.out[row] + at, values, width - at);
   };
   for (int r = 0; r < rows; ++r) {
-    const F32 first = sums[r][0] + bias[0], second = sums[r][1] + bias[1];
+    const int row = first_row + r;
+    F32 first = sums[r][0] + bias[0], second = sums[r][1] + bias[1];
+    if (product.deltas && product.deltas[row]) add_terms(product.deltas[row], first, second);
+    first = activate(product.activation, first);
     if (product.gated) {
-      emit(first_row + r, column, silu(first) * second);
+      emit(row, column, first * second);
     } else {
-      emit(first_row + r, column, first);
-      emit(first_row + r, column + kLanes, second);
+      emit(row, column, first);
+      emit(row, column + kLanes, activate(product.activation, second));
     }
   }
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels.h"
-#include "simd/lanes.h"
+#include "kernels/activations.h"
 
 namespace stretto::STRETTO_ISA {
 
@@ -45,8 +45,16 @@ inline void add(const float* a, const float* b, int width, float* out) {
     store(out + i, load(a + i, width - i) + load(b + i, width - i), width - i);
 }
 
-STRETTO_INLINE F32 silu(const F32& x) {
-  return x / (splat(1.0f) + exp2(max(splat(-87.0f), x) * splat(-kLog2E)));
+inline void scale(const float* base, const float* x, float factor, int width, float* out) {
+  for (int i = 0; i < width; i += kLanes) {
+    const F32 scaled = load(x + i, width - i) * splat(factor);
+    store(out + i, base ? load(base + i, width - i) + scaled : scaled, width - i);
+  }
+}
+
+inline void gate(const float* x, const float* gate, int width, float* out) {
+  for (int i = 0; i < width; i += kLanes)
+    store(out + i, load(x + i, width - i) * silu(load(gate + i, width - i)), width - i);
 }
 
 }  // namespace stretto::STRETTO_ISA

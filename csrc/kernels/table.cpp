@@ -6,7 +6,9 @@
 #include "kernels/limits.h"
 #include "kernels/linear.h"
 #include "kernels/logits.h"
+#include "kernels/low_rank.h"
 #include "kernels/packing.h"
+#include "kernels/recurrent.h"
 #include "kernels/rowwise.h"
 
 namespace stretto::STRETTO_ISA {
@@ -35,9 +37,15 @@ extern constexpr Kernels kKernels = {
         },
     .f16_cache = kCache<uint16_t>,
     .f32_cache = kCache<float>,
+    .f16_low_rank = {narrow<uint16_t>, apply_low_rank<uint16_t>},
+    .f32_low_rank = {narrow<float>, apply_low_rank<float>},
+    .convolve = convolve,
+    .scan = scan,
     .norm = norm,
     .rope = rope,
     .add = add,
+    .gate = gate,
+    .scale = scale,
     .argmax = argmax,
     .weigh = weigh,
     .tally = tally,
