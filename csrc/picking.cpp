@@ -130,11 +130,9 @@ void score_row(const Kernels& kernels, const float* logits, int count, int token
   const double log_mass = std::log(kernels.weigh(logits, count, peak, space.weights));
   const auto logprob = [&](int id) { return float(double(logits[id]) - peak - log_mass); };
   score.logprob = logprob(token_id);
-  score.rank =
-      1 + kernels.tally(logits, space.weights, token_id, own).count +
-      kernels
-          .tally(logits + token_id, space.weights, count - token_id, std::nextafter(own, kInfinity))
-          .count;
+  const float above = own < kInfinity ? std::nextafter(own, kInfinity) : NAN;  // NaN keeps none
+  score.rank = 1 + kernels.tally(logits, space.weights, token_id, own).count +
+               kernels.tally(logits + token_id, space.weights, count - token_id, above).count;
   std::vector<int>& top = score.top_ids;
   const int wanted = int(top.size());
   for (int id = 0; wanted > 0 && id < count; ++id) {
