@@ -1,0 +1,185 @@
+"""Native paged attention matches the reference, and a token's bits depend on its sequence alone."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from stretto.backends.backend import Batch
+from stretto.backends.native.backend import NativeBackend
+from stretto.backends.state import BLOCK_TOKENS, Paged, StateGroup, group_layers
+from tests.backends.harness import array_for, assert_close, assert_same_bits, normal, run
+
+every_dtype = pytest.mark.parametrize("dtype", ["f16", "f32"])
+BLOCKS = 200
+
+
+@dataclass(frozen=True)
+class Heads:
+    kv: int
+    group: int
+    dim: int
+
+    def __str__(self):
+        return f"{self.kv}x{self.group}x{self.dim}"
+
+    @property
+    def widths(self):
+        return [self.kv * self.group * self.dim, self.kv * self.dim, self.kv * self.dim]
+
+    def sequences(self, *lengths):
+        """Each token's query, key and value, side by side."""
+        return [normal(n, sum(self.widths), seed=seed) for seed, n in enumerate(lengths)]
+
+
+class Layer:
+    """The middle one of three layers, on scattered blocks that are full of NaN until written."""
+
+    def __init__(self, backend, heads, dtype):
+        self.backend = backend
+        group = StateGroup(Paged(heads.kv, heads.dim), (0, 1, 2))
+        self.store = backend.block_store(group, dtype, 2**28)
+        self._free = np.random.default_rng(0).permutation(BLOCKS).tolist()
+        self._pass = backend.compile(
+            lambda ops, x: ops.attention(
+                *ops.split(x, heads.widths), layer=1, scale=heads.dim**-0.5
+            ),
+            [sum(heads.widths)],
+            [self.store],
+        )
+
+    def table_for(self, sequence):
+        table = [self._free.pop() for _ in range(len(sequence) // BLOCK_TOKENS + 1)]
+        if isinstance(self.backend, NativeBackend):  # the reference's blocks start that way
+            for block in table:
+                self.store.memory.block(block).fill(0xFF)
+        return table
+
+    def step(self, pieces, starts, tables):
+        counts = [len(piece) for piece in pieces]
+        batch = Batch([0] * sum(counts), starts, counts, [[table] for table in tables])
+        out = self._pass(batch, array_for(self.backend, np.concatenate(pieces)))
+        return np.split(np.asarray(out), np.cumsum(counts)[:-1])
+
+    def attend(self, sequences, sizes=(1000,)):
+        """Feeds all the sequences together, in steps whose sizes go round `sizes`."""
+        tables = [self.table_for(sequence) for sequence in sequences]
+        outputs, start, sizes = [[] for _ in sequences], 0, itertools.cycle(sizes)
+        while active := [i for i, sequence in enumerate(sequences) if start < len(sequence)]:
+            size = next(sizes)
+            pieces = [sequences[i][start : start + size] for i in active]
+            results = self.step(pieces, [start] * len(active), [tables[i] for i in active])
+            for i, result in zip(active, results, strict=True):
+                outputs[i].append(result)
+            start += size
+        return np.concatenate([piece for pieces in outputs for piece in pieces])
+
+
+# A work item takes 48 query heads at most, and a vector 16 dimensions.
+HEADS = [
+    Heads(1, 1, 1),
+    Heads(2, 1, 64),
+    Heads(3, 3, 17),
+    Heads(2, 7, 80),
+    Heads(1, 25, 15),
+    Heads(1, 48, 16),
+    Heads(2, 49, 6),
+    Heads(1, 100, 3),
+    Heads(1, 2, 128),
+    Heads(1, 2, 512),
+]
+
+
+@every_dtype
+@pytest.mark.parametrize("heads", HEADS, ids=str)
+def test_attention_matches_the_reference(native, reference, heads, dtype):
+    sequences = heads.sequences(1, 16, 17, 128, 129, 300)
+    got, wanted = (Layer(b, heads, dtype).attend(sequences) for b in (native, reference))
+    assert_close(got, wanted)
+
+
+@every_dtype
+@pytest.mark.parametrize("heads", HEADS, ids=str)
+def test_bits_do_not_depend_on_the_steps_the_company_or_the_threads(native, single, heads, dtype):
+    sequences = heads.sequences(270, 130, 20)
+    wanted = np.concatenate([Layer(single, heads, dtype).attend([each]) for each in sequences])
+    assert np.isfinite(wanted).all()
+    for backend, sizes in [(native, [1]), (native, [127, 2]), (single, [1, 2, 3, 5, 16, 49])]:
+        assert_same_bits(Layer(backend, heads, dtype).attend(sequences, sizes), wanted)
+
+
+@every_dtype
+def test_decoding_beside_a_prompt_on_shared_blocks_changes_no_bit(native, dtype):
+    heads = Heads(2, 3, 24)
+    first, second = heads.sequences(300, 200)
+    second[:144] = first[:144]
+    wanted_first, wanted_second = (Layer(native, heads, dtype).attend([s]) for s in (first, second))
+
+    layer = Layer(native, heads, dtype)
+    table = layer.table_for(first)
+    layer.step([first[:-1]], [0], [table])
+    sharing = table[: 144 // BLOCK_TOKENS] + layer.table_for(second[144:])
+    prompt, decoded = layer.step([second[144:], first[-1:]], [144, 299], [sharing, table])
+    assert_same_bits(prompt, wanted_second[144:])
+    assert_same_bits(decoded, wanted_first[-1:])
+
+
+@every_dtype
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("position", [1, 21, 128, 130])
+def test_a_token_never_sees_a_later_one(native, dtype, poison, position):
+    heads = Heads(1, 2, 20)
+    (sequence,) = heads.sequences(140)
+    clean = Layer(native, heads, dtype).attend([sequence])
+    sequence[position:] = poison
+    assert_same_bits(Layer(native, heads, dtype).attend([sequence])[:position], clean[:position])
+
+
+@every_dtype
+@pytest.mark.parametrize("loudest", [0, 127, 128, 299])
+def test_a_score_far_above_the_rest_takes_all_the_weight(native, dtype, loudest):
+    sequence = normal(300, 3).astype(np.float16).astype(np.float32)
+    sequence[:, 0] = 1000
+    sequence[loudest, 1] = 50
+    got = Layer(native, Heads(1, 1, 1), dtype).attend([sequence])
+    assert np.isfinite(got).all()
+    np.testing.assert_array_equal(got[loudest:], sequence[loudest, 2])
+
+
+def test_an_f16_cache_rounds_to_nearest_and_never_overflows(native, reference):
+    edges = np.float32([65504, 65520, 1e30, 1 + 2**-11, 1 + 3 * 2**-11, 2**-24, 2**-25, 3 * 2**-25])
+    values = np.r_[edges, -edges, normal(200) * np.geomspace(1e-8, 1e4, 200, dtype=np.float32)]
+    token = np.tile(values, (1, 3))
+    token[:, : len(values)] = 0
+    for backend in (native, reference):
+        (got,) = Layer(backend, Heads(1, 1, len(values)), "f16").attend([token])
+        np.testing.assert_array_equal(got, values.clip(-65504, 65504).astype(np.float16))
+
+
+def test_each_layer_keeps_its_own_state_in_its_own_group(native, reference):
+    specs = [Paged(2, 12), Paged(1, 24), Paged(2, 12), Paged(1, 24)]
+
+    def model(ops, x):
+        for layer in range(len(specs)):
+            x = ops.attention(x, x, ops.add(x, x), layer=layer, scale=0.01)
+        return x
+
+    def two_steps(backend):
+        stores = [backend.block_store(group, "f32", 2**20) for group in group_layers(specs)]
+        tables, x = [[[4, 0, 2], [1, 2, 3]]], normal(40, 24)
+        run(backend, model, x[:30], batch=Batch([0] * 30, [0], [30], tables), stores=stores)
+        return run(backend, model, x[30:], batch=Batch([0] * 10, [30], [10], tables), stores=stores)
+
+    assert_close(two_steps(native), two_steps(reference))
+
+
+@pytest.mark.parametrize("spec", [Paged(1, 3), Paged(3, 100), Paged(8, 512)], ids=str)
+def test_discarding_a_block_spares_its_neighbours(spec):
+    store = NativeBackend(1).block_store(StateGroup(spec, (0, 1, 2)), "f16", 2**24)
+    assert store.capacity == 2**24 // store.block_bytes
+    for block in range(3):
+        store.memory.block(block).fill(7)
+    store.discard(1)
+    assert (store.memory.block(0) == 7).all()
+    assert (store.memory.block(2) == 7).all()

@@ -1,0 +1,167 @@
+"""Native matrix products match the reference in every format, and a row's bits are its own."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from stretto.backends.torch.weights import TorchMatrix
+from stretto.backends.weights import GatedMLP, Linear, Norm
+from tests.backends.harness import (
+    CODE_BITS,
+    FORMATS,
+    assert_close,
+    assert_same_bits,
+    normal,
+    pack,
+    run,
+    stored,
+    unpack,
+)
+
+every_format = pytest.mark.parametrize("format", FORMATS)
+
+# Rows, inputs and outputs, around a panel (16 outputs), a block (32 inputs), a chunk of blocks
+# (under 700 inputs), a tile of rows (6 at most) and a band of rows (128).
+SHAPES = [
+    (1, 1, 1),
+    (1, 2500, 70),
+    (2, 31, 15),
+    (3, 32, 16),
+    (5, 33, 17),
+    (6, 47, 31),
+    (7, 64, 32),
+    (13, 1537, 33),
+    (127, 17, 49),
+    (128, 96, 64),
+    (129, 700, 40),
+    (300, 65, 97),
+]
+
+
+def weights_of(outputs, inputs, seed=0):
+    return normal(outputs, inputs, seed=seed) / np.float32(inputs**0.5)
+
+
+def linear(backend, x, weights):
+    return run(backend, lambda ops, x: ops.linear(x, weights), x)
+
+
+def mlp(backend, x, weights):
+    return run(backend, lambda ops, x: ops.gated_mlp(x, weights), x)
+
+
+def as_packed(native, weights, format):
+    """The reference's matrix of the very values that the native one holds. Packing has its own
+    tests, and a near tie between two scales may fall either way.
+    """
+    values = unpack(native, pack(native, [weights], format))
+    return TorchMatrix(torch.from_numpy(values), CODE_BITS.get(format))
+
+
+def as_multiplied(x, isa, format):
+    """The bfloat16 dot product takes both of its operands in that format."""
+    return stored(x, "bf16").to_float32() if (isa, format) == ("avx512_bf16", "bf16") else x
+
+
+@every_format
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), SHAPES)
+def test_linear_matches_the_reference(native, reference, isa, format, rows, inputs, outputs):
+    x, weights, bias = normal(rows, inputs, seed=1), weights_of(outputs, inputs), normal(outputs)
+    ours, theirs = pack(native, [weights], format), as_packed(native, weights, format)
+    seen = as_multiplied(x, isa, format)
+    assert_close(linear(native, x, Linear(ours)), linear(reference, seen, Linear(theirs)))
+    assert_close(
+        linear(native, x, Linear(ours, native.vector(bias))),
+        linear(reference, seen, Linear(theirs, reference.vector(bias))),
+    )
+
+
+@every_format
+@pytest.mark.parametrize(("rows", "inputs", "hidden"), SHAPES)
+def test_the_gate_matches_the_reference(native, reference, isa, format, rows, inputs, hidden):
+    x, weights = normal(rows, inputs, seed=1), weights_of(2 * hidden, inputs)
+    ours = pack(native, np.split(weights, 2), format, gated=True)
+    theirs = as_packed(native, weights, format)
+
+    def gated(backend, x, matrix, bias):
+        down = Linear(pack(backend, [np.eye(hidden)], "f32"))
+        vector = None if bias is None else backend.vector(bias)
+        return mlp(backend, x, GatedMLP(Linear(matrix, vector), down))
+
+    for bias in (None, normal(2 * hidden)):
+        wanted = gated(reference, as_multiplied(x, isa, format), theirs, bias)
+        assert_close(gated(native, x, ours, bias), wanted)
+
+
+def test_the_gate_holds_at_any_size_of_input(native, reference):
+    sizes = np.float32([0, 1e-30, 1, 20, 69, 70, 87, 88, 89, 200, 1e10, 1e30])
+    x = np.stack([np.r_[sizes, -sizes], np.ones(2 * len(sizes), np.float32)], axis=1)
+
+    def silu(backend):
+        gate_up = pack(backend, np.split(np.eye(2), 2), "f32", gated=True)
+        return mlp(backend, x, GatedMLP(Linear(gate_up), Linear(pack(backend, [np.eye(1)], "f32"))))
+
+    assert_close(silu(native), silu(reference))
+
+
+@every_format
+def test_a_rows_bits_do_not_depend_on_the_batch_or_the_threads(native, single, format):
+    def compile_block(backend):
+        norm = Norm(backend.vector(normal(750)), 1e-5)
+        gate_up = pack(backend, np.split(weights_of(74, 750), 2), format, gated=True)
+        down = pack(backend, [weights_of(750, 37)], format)
+        weights = GatedMLP(Linear(gate_up, backend.vector(normal(74))), Linear(down))
+        return backend.compile(
+            lambda ops, x: ops.add(x, ops.gated_mlp(ops.norm(x, norm), weights)), [750]
+        )
+
+    x = normal(300, 750)
+    shared, alone = compile_block(native), compile_block(single)
+    wanted = np.concatenate([alone(None, row[None]) for row in x])
+    assert np.isfinite(wanted).all()
+    for rows in [*range(1, 20), 127, 128, 129, 256, 257, 300]:
+        assert_same_bits(shared(None, x[-rows:]), wanted[-rows:])
+        assert_same_bits(alone(None, x[:rows]), wanted[:rows])
+
+
+@every_format
+@pytest.mark.parametrize("poison", [np.nan, np.inf, 1e30])
+def test_a_ruined_row_leaves_its_neighbours_alone(native, format, poison):
+    x, weights = normal(9, 50), Linear(pack(native, [weights_of(20, 50)], format))
+    clean = linear(native, x, weights)
+    x[4] = poison
+    got = linear(native, x, weights)
+    assert_same_bits(np.delete(got, 4, axis=0), np.delete(clean, 4, axis=0))
+    assert np.isfinite(got[4]).tolist() == [np.isfinite(poison)] * 20
+
+
+@pytest.mark.parametrize("format", CODE_BITS)
+def test_the_largest_codes_and_inputs_do_not_saturate(native, reference, format):
+    """Without VNNI, x86 adds products in 16 bits: pairs of them, or a whole block of 4-bit ones."""
+    most = 2 ** (CODE_BITS[format] - 1)
+    weights = np.tile(np.float32(list(itertools.product([-most, most - 1], repeat=4))), 16)
+    weights[:, ::32] = -most
+    if format == "q8":  # with only its ends in use, a slightly coarser grid would fit as well
+        weights.reshape(-1, 32)[:, -4:] = 8, 16, 32, 64
+    weights /= most * 64
+    x = np.tile(np.float32(list(itertools.product([-1, -0.5, 0, 0.5, 1], repeat=4))), 16)
+    ours, theirs = pack(native, [weights], format), as_packed(native, weights, format)
+    np.testing.assert_array_equal(theirs.values, weights)
+
+    wanted = linear(reference, x, Linear(theirs))
+    assert_close(linear(native, x, Linear(ours)), wanted)
+    alone = native.compile(lambda ops, x: ops.linear(x, Linear(ours)), [64])
+    assert_close(np.concatenate([alone(None, row[None]) for row in x]), wanted)
+
+
+@pytest.mark.parametrize("format", CODE_BITS)
+def test_each_block_of_inputs_has_its_own_scale(native, format):
+    x, weights = normal(3, 96), weights_of(20, 96)
+    weights[:, :32] = 0
+    matrix = Linear(pack(native, [weights], format))
+    wanted = linear(native, x, matrix)
+    for factor in (0, 1e-40, 1e20):
+        louder = np.concatenate([x[:, :32] * np.float32(factor), x[:, 32:]], axis=1)
+        np.testing.assert_array_equal(linear(native, louder, matrix), wanted)
