@@ -1,0 +1,52 @@
+# Runs, tests and measures Stretto. Each target installs what it needs into .venv first.
+
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+PYTHON ?= python3
+
+BIN := .venv/bin
+# The folders are listed too, since removing a file changes only its folder.
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc)
+CPP = $(shell find benchmarks csrc tests -name '*.cpp' -o -name '*.h')
+
+.PHONY: run test test-all lint format bench system-packages
+
+run: .venv/core-installed
+	$(BIN)/stretto serve $(MODEL) $(ARGS)
+
+test: lint
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+# Run `make system-packages` once before this.
+test-all: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@echo clang-format --dry-run && $(BIN)/clang-format --dry-run --Werror $(CPP)
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/dev-installed
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	@echo clang-format -i && $(BIN)/clang-format -i $(CPP)
+
+bench: .venv/dev-installed
+	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+# What `make test-all` needs beyond Python, on Debian or Ubuntu. It needs root.
+system-packages:
+	bash .ci/system-packages all
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/core-installed: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/python -m pip install --editable .
+	touch $@
+
+.venv/dev-installed: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/python -m pip install --editable ".[dev]"
+	touch $@ .venv/core-installed
