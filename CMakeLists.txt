@@ -12,6 +12,8 @@ if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
 endif()
 find_package(Threads REQUIRED)
 
+set(STRETTO_ONLY "" CACHE STRING "The instruction sets to build beside portable. Empty builds all.")
+
 # Exactness needs every multiply and add rounded as written.
 set(STRETTO_FLAGS -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
 
@@ -32,14 +34,26 @@ target_include_directories(stretto_core PUBLIC csrc)
 target_compile_options(stretto_core PRIVATE ${STRETTO_FLAGS})
 target_link_libraries(stretto_core PUBLIC Threads::Threads)
 
-# Compiles the one kernel source for an instruction set, into `target`.
+# Without these, a tile's sums spill out of registers.
+if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
+  set(KERNEL_FLAGS -mllvm -inline-threshold=10000)  # its `flatten` goes only one call deep
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")
+  set(KERNEL_FLAGS -fno-schedule-insns)  # or gcc moves all of a tile's loads to its start
+endif()
+
+# Compiles the one kernel source into `target`, in the namespace `isa`, with the flags that follow.
 function(add_kernels target isa header)
+  if(STRETTO_ONLY AND NOT isa IN_LIST STRETTO_ONLY AND NOT isa STREQUAL "portable")
+    return()
+  endif()
   add_library(kernels_${isa} OBJECT ${PROJECT_SOURCE_DIR}/csrc/kernels/table.cpp)
   target_include_directories(kernels_${isa} PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
   target_compile_definitions(kernels_${isa} PRIVATE
     STRETTO_ISA=${isa} STRETTO_SIMD_HEADER="simd/${header}.h")
-  target_compile_options(kernels_${isa} PRIVATE ${STRETTO_FLAGS} ${ARGN})
+  target_compile_options(kernels_${isa} PRIVATE ${STRETTO_FLAGS} ${KERNEL_FLAGS} ${ARGN})
   target_sources(${target} PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+  string(TOUPPER ${isa} name)
+  target_compile_definitions(${target} PRIVATE STRETTO_HAS_${name})
 endfunction()
 
 add_kernels(stretto_core portable portable)

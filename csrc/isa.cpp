@@ -20,15 +20,23 @@ std::vector<InstructionSet> instruction_sets() {
 #if defined(__x86_64__)
   // Each needs all before it. Every processor with AVX2 and FMA also has F16C.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
+#ifdef STRETTO_HAS_AVX2
   sets.push_back({"avx2", &avx2::kKernels});
+#endif
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
       !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
     return sets;
+#ifdef STRETTO_HAS_AVX512
   sets.push_back({"avx512", &avx512::kKernels});
+#endif
   if (!__builtin_cpu_supports("avx512vnni")) return sets;
+#ifdef STRETTO_HAS_AVX512_VNNI
   sets.push_back({"avx512_vnni", &avx512_vnni::kKernels});
+#endif
+#ifdef STRETTO_HAS_AVX512_BF16
   if (__builtin_cpu_supports("avx512bf16")) sets.push_back({"avx512_bf16", &avx512_bf16::kKernels});
-#elif defined(__aarch64__)
+#endif
+#elif defined(STRETTO_HAS_NEON)
   if (has_arm_dot_product()) sets.push_back({"neon", &neon::kKernels});
 #endif
   return sets;
