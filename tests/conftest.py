@@ -1,8 +1,13 @@
 """Fixtures that the whole suite shares."""
 
+from functools import cache
+
 import pytest
 
-from stretto.loading.hub import resolve_model
+pytest.register_assert_rewrite("tests.support")
+
+from stretto.loading.hub import resolve_model  # noqa: E402
+from tests.support.models import FAMILIES, build_model  # noqa: E402
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -11,3 +16,14 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def smollm():
     """The folder of a real chat model, downloaded once."""
     return resolve_model(SMOLLM)
+
+
+@pytest.fixture(scope="session")
+def small_model(tmp_path_factory):
+    """Returns the folder of a family's small random model, built once. Copy it to change it."""
+
+    @cache
+    def folder(family="llama", dtype="float32"):
+        return build_model(tmp_path_factory.mktemp(family), FAMILIES[family], dtype)
+
+    return folder

@@ -1,0 +1,58 @@
+"""Requests as the front hands them to the engine, and what the engine has answered so far."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from stretto.engine.request import Request, TokenScore, Update
+from stretto.params import SamplingParams
+
+_RESOLVED = {
+    "temperature": 0.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "seed": 0,
+    "max_tokens": 8,
+}
+
+
+def resolved(**fields) -> SamplingParams:
+    """Greedy, unless the fields say otherwise."""
+    return SamplingParams(**_RESOLVED | fields)
+
+
+def make_request(name, prompt, *, priority=0, bad_word_ids=(), cache_salt=None, **fields):
+    return Request(name, list(prompt), resolved(**fields), priority, list(bad_word_ids), cache_salt)
+
+
+@dataclass
+class Answer:
+    """One choice. Two are equal if a client could not tell them apart, but for the counters."""
+
+    token_ids: list[int] = field(default_factory=list)
+    scores: list[TokenScore] = field(default_factory=list)
+    prompt_scores: list[TokenScore] | None = None
+    finish_reason: str | None = None
+    error: str | None = None
+    last: Update | None = field(default=None, compare=False, repr=False)
+
+
+class Answers(defaultdict):
+    """By request id and choice."""
+
+    def __init__(self):
+        super().__init__(Answer)
+
+    def take(self, updates: Iterable[Update]) -> None:
+        for update in updates:
+            answer = self[update.request_id, update.choice]
+            assert answer.finish_reason is None, "an update came after the end"
+            if update.prompt_scores is not None:
+                assert answer.last is None, "prompt scores come only in the first update"
+                answer.prompt_scores = update.prompt_scores
+            answer.token_ids += update.token_ids
+            answer.scores += update.scores or []
+            answer.finish_reason, answer.error = update.finish_reason, update.error
+            answer.last = update
