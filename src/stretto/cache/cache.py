@@ -116,6 +116,10 @@ class Cache:
     def release(self, holding: Holding) -> None:
         """Gives back everything at once. What was published stays for as long as there is room."""
         self._ledger.promise(-self.bytes_for(holding.reserved_tokens, holding.held_tokens))
-        for group, table in zip(self.groups, holding.tables, strict=True):
-            group.release(table)
+        # The tail goes idle first, and so is evicted first: it is no use without what precedes it.
+        for index in reversed(range(blocks_for(holding.held_tokens))):
+            for group, table in zip(self.groups, holding.tables, strict=True):
+                if index < holding.published_blocks:  # a twin that had the name may have let go
+                    group.publish(table, index, holding.names[index])
+                group.release_last(table)
         holding.published_blocks = holding.held_tokens = holding.reserved_tokens = 0

@@ -50,11 +50,14 @@ class Ledger:
             return None
         return next(iter(self._idle))
 
-    def set_idle(self, entry: Evictable, *, useful: bool) -> None:
+    def set_idle(self, entry: Evictable) -> None:
         self.held_bytes -= entry.nbytes
         self.idle_bytes += entry.nbytes
         self._idle[entry] = None
-        self._idle.move_to_end(entry, last=useful)
+
+    def set_useless(self, entry: Evictable) -> None:
+        """Makes an idle entry the next to go."""
+        self._idle.move_to_end(entry, last=False)
 
     def set_held(self, entry: Evictable) -> None:
         assert entry.nbytes <= self.room_bytes

@@ -36,10 +36,8 @@ class PagedState:
     def publish(self, table: list[int], index: int, name: bytes) -> None:
         self.pool.publish(table[index], name)
 
-    def release(self, table: list[int]) -> None:
-        # The tail goes idle first, and so is evicted first: it is no use without what precedes it.
-        while table:
-            self.pool.give_back(table.pop())
+    def release_last(self, table: list[int]) -> None:
+        self.pool.give_back(table.pop())
 
     def _cached(self, names: list[bytes]) -> list[Block]:
         blocks = []

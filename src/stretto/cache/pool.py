@@ -62,20 +62,32 @@ class BlockPool:
         block = self.blocks[block_id]
         block.holders -= 1
         if block.holders == 0:
-            self._ledger.set_idle(block, useful=block.name is not None)
+            self._ledger.set_idle(block)
             if block.name is None:
-                self._spare[block] = None
+                self._set_spare(block)
 
     def publish(self, block_id: int, name: bytes) -> None:
-        """Names a full block, unless another with the same contents got there first."""
-        if name not in self._named:
-            self._named[name] = self.blocks[block_id]
-            self.blocks[block_id].name = name
+        """Names a full block, unless a sequence holds one of that name already.
+
+        An idle one gives its name up: it is older than the blocks that will follow this one, and
+        its eviction would leave them out of reach.
+        """
+        if (twin := self._named.get(name)) is not None:
+            if twin.holders:
+                return
+            self._forget(twin)
+            self._set_spare(twin)
+        self._named[name] = self.blocks[block_id]
+        self.blocks[block_id].name = name
 
     def evict(self, block: Block) -> None:
         self._forget(block)
         self._store.discard(block.id)
         self._evicted.append(block)
+
+    def _set_spare(self, block: Block) -> None:
+        self._spare[block] = None
+        self._ledger.set_useless(block)
 
     def _forget(self, block: Block) -> None:
         if block.name is None:
