@@ -64,8 +64,10 @@ class Roster:
         self.suspended.remove(sequence)
         if sequence in self.running:
             sequence.flagged = False
-        else:
-            self._enqueue(sequence)
+            return
+        if sequence.started_at_s is None:
+            sequence.status = RequestStatus.QUEUED
+        self._enqueue(sequence)
 
     def end(self, sequence: Sequence, status: RequestStatus) -> None:
         sequence.status, sequence.ended = status, True

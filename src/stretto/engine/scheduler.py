@@ -95,14 +95,16 @@ class Scheduler:
 
     def _admit(self, budget: int) -> None:
         """Starts waiting sequences in order, for as long as this step has tokens for them."""
-        running = self.roster.running
-        for sequence in self.roster.waiting.copy():
+        running, waiting, held_back = self.roster.running, self.roster.waiting, 0
+        while held_back < len(waiting):  # the live list, which whoever gives way joins in its place
+            sequence = waiting[held_back]
             priority = sequence.request.priority
             if sum(s.gap for s in running if _decoding_first(s) <= (True, priority)) >= budget:
                 return
             holding, limit = sequence.holding, sequence.skippable
             cached = self._cache.cached_tokens(holding, limit)
             if any(self._cache.will_publish(s.holding, holding, cached, limit) for s in running):
+                held_back += 1
                 continue
             while len(running) >= self._max_running or not self._cache.admit(
                 holding, cached, self._policy.horizon(sequence)
