@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from stretto.errors import ModelError
 from stretto.models.settings import Settings
 
+# Phi-3 put this key at the top level, and transformers prefers that to a nested one.
+_ORIGINAL_CONTEXT = "original_max_position_embeddings"
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -21,7 +24,8 @@ class Rope:
 
 def read_rope(settings: Settings, head_dim: int, max_model_len: int | None) -> Rope:
     """Reads the settings from the top level, `rope_parameters` or `rope_scaling` alike."""
-    settings = settings.with_section("rope_parameters").with_section("rope_scaling")
+    for section in ("rope_parameters", "rope_scaling"):
+        settings = settings.with_section(section, keeping=_ORIGINAL_CONTEXT)
     kind = settings.text("rope_type", "default")
     if kind == "default":
         kind = settings.text("type", "default")
@@ -32,18 +36,18 @@ def read_rope(settings: Settings, head_dim: int, max_model_len: int | None) -> R
         )
     if head_dim % 2 or settings.number("partial_rotary_factor", 1) != 1:
         raise ModelError("The model rotates only part of each head, which is not implemented.")
-    theta = settings.number("rope_theta", 10_000)
+    theta = settings.number_above(1, "rope_theta", 10_000)
     frequencies = theta ** -(np.arange(0, head_dim, 2) / head_dim)
     plain = Rope(theta, frequencies, 1.0, settings.count("max_position_embeddings"))
     return _SCALINGS[kind](plain, settings, max_model_len)
 
 
 def _original_context(rope: Rope, settings: Settings) -> int:
-    return settings.count("original_max_position_embeddings", rope.context_length)
+    return settings.count(_ORIGINAL_CONTEXT, rope.context_length)
 
 
 def _linear(rope: Rope, settings: Settings, max_model_len: int | None) -> Rope:
-    return replace(rope, frequencies=rope.frequencies / settings.number("factor"))
+    return replace(rope, frequencies=rope.frequencies / settings.number_above(0, "factor"))
 
 
 def _blend(rope: Rope, factor: float, slowed: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -55,12 +59,12 @@ def _llama3(rope: Rope, settings: Settings, max_model_len: int | None) -> Rope:
     turns = _original_context(rope, settings) * rope.frequencies / math.tau
     low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
     slowed = (high - turns) / (high - low) if high > low else (turns < low).astype(np.float64)
-    return replace(rope, frequencies=_blend(rope, settings.number("factor"), slowed))
+    return replace(rope, frequencies=_blend(rope, settings.number_above(0, "factor"), slowed))
 
 
 def _yarn(rope: Rope, settings: Settings, max_model_len: int | None) -> Rope:
     original = _original_context(rope, settings)
-    factor = settings.number("factor", rope.context_length / original)
+    factor = settings.number_above(0, "factor", rope.context_length / original)
     pairs = len(rope.frequencies)
 
     def pair_that_turns(times: float) -> float:
@@ -69,8 +73,8 @@ def _yarn(rope: Rope, settings: Settings, max_model_len: int | None) -> Rope:
     def magnitude(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(factor, 1))
 
-    low = pair_that_turns(settings.number("beta_fast", 32))
-    high = pair_that_turns(settings.number("beta_slow", 1))
+    low = pair_that_turns(settings.number_above(0, "beta_fast", 32))
+    high = pair_that_turns(settings.number_above(0, "beta_slow", 1))
     if settings.flag("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * pairs - 1)
@@ -87,7 +91,7 @@ def _yarn(rope: Rope, settings: Settings, max_model_len: int | None) -> Rope:
 
 def _longrope(rope: Rope, settings: Settings, max_model_len: int | None) -> Rope:
     original = _original_context(rope, settings)
-    factor = settings.number("factor", rope.context_length / original)
+    factor = settings.number_above(0, "factor", rope.context_length / original)
     long = max_model_len is not None and max_model_len > original
     divisors = settings.numbers("long_factor" if long else "short_factor", len(rope.frequencies))
     default = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))

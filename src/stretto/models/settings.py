@@ -28,13 +28,18 @@ class Settings:
             raise self._refuse(key, "a number that is not negative")
         return float(value)
 
+    def number_above(self, bound: float, key: str, default: float | None = None) -> float:
+        value = self._get(key, default)
+        if not (_is_amount(value) and value > bound):
+            raise self._refuse(key, f"a number above {bound}")
+        return float(value)
+
     def numbers(self, key: str, length: int) -> list[float]:
         values = self._get(key, None)
-        if not (
-            isinstance(values, list) and len(values) == length and all(map(_is_amount, values))
-        ):
-            raise self._refuse(key, f"a list of {length} numbers")
-        return values
+        fits = isinstance(values, list) and len(values) == length
+        if not (fits and all(_is_amount(value) and value > 0 for value in values)):
+            raise self._refuse(key, f"a list of {length} numbers above 0")
+        return list(values)
 
     def flag(self, key: str, default: bool) -> bool:
         value = self._get(key, default)
@@ -54,12 +59,13 @@ class Settings:
             raise self._refuse(key, "a list of strings")
         return values
 
-    def with_section(self, key: str) -> "Settings":
-        """These settings, with those of a nested object laid over them."""
+    def with_section(self, key: str, keeping: str = "") -> "Settings":
+        """These settings, with those of a nested object laid over all but `keeping`."""
         section = self._get(key, {})
         if not isinstance(section, dict):
             raise self._refuse(key, "an object")
-        return Settings(self._values | Settings(section)._values)
+        kept = {keeping: self._values[keeping]} if keeping in self._values else {}
+        return Settings(self._values | Settings(section)._values | kept)
 
     def _get(self, key: str, default: object) -> Any:
         if key not in self._values and default is None:
