@@ -109,7 +109,14 @@ def _read_header(path: Path) -> dict[str, _Entry]:
             for name, fields in json.loads(header).items()
             if name != "__metadata__"
         }
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+    except (
+        ValueError,
+        TypeError,
+        KeyError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
         raise ModelError(
             f"{path} is cut off, or is not a safetensors file. Download it again "
             "(in a git clone, with `git lfs pull`)."
