@@ -20,4 +20,4 @@ def constrain(row: Row, logits: Array) -> None:
         logits[ids] = allowed
     for *start, last in row.bad_word_ids:
         if not start or row.output_token_ids[-len(start) :] == start:
-            logits[last] = -math.inf
+            logits[last : last + 1] = -math.inf  # empty for an id that only the tokenizer has
