@@ -1,0 +1,210 @@
+"""A request's tokens and logprobs are the same bits however it was run.
+
+The oracle is each request alone, cold, whole and on one thread. Every family in
+`tests.support.models.FAMILIES` is held to all of it.
+"""
+
+import random
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from benchmarks.prose import prose_token_ids
+from stretto.cache.pool import BlockPool
+from tests.support.models import FAMILIES, random_tokens, reference_logits
+from tests.support.processors import Scripted, ban_by_history
+from tests.support.requests import Answers, make_request
+from tests.support.stages import cache_of, open_stage, run
+
+# The stored type, what it is quantised to, and the type of keys and values.
+PRECISIONS = [
+    (stored, quantize, kv)
+    for stored, quantize in [
+        ("float32", None),
+        ("bfloat16", None),
+        ("float16", None),
+        ("bfloat16", "q8"),
+        ("bfloat16", "q4"),
+    ]
+    for kv in ("f16", "f32")
+]
+# Every precision on one family, and the others on a float one and a quantised one.
+SUBJECTS = [
+    (family, *precision)
+    for family in FAMILIES
+    for precision in (PRECISIONS if family == "llama" else [PRECISIONS[1], PRECISIONS[6]])
+]
+LONGEST = 304  # tokens, prompt and answer together
+
+
+def crowd(text):
+    """Prompts share prefixes, end on both sides of block and tile edges, and cross them."""
+
+    def request(name, start, end, **fields):
+        return make_request(name, text[start:end], **{"logprobs": 3, "max_tokens": 24} | fields)
+
+    warm = {"temperature": 1.3, "seed": 7}
+    penalties = {"repetition_penalty": 1.4, "frequency_penalty": 0.6, "presence_penalty": -0.9}
+    few = text[:4]
+    return [
+        request("one token", 0, 1, max_tokens=70, **warm),
+        request("one block", 0, 16, max_tokens=60, **penalties),
+        request("choices", 0, 33, n=3, top_k=20, top_p=0.9, max_tokens=40, **warm),
+        request("past 128", 5, 125, min_p=0.05, **penalties, **warm),
+        request("scored", 0, 131, prompt_logprobs=2, priority=1),
+        request("past 256", 0, 250, top_p=0.5, priority=-1, **warm),
+        request("only scored", 3, 273, prompt_logprobs=0, max_tokens=0),
+        request("processed", 40, 57, extra_args={"function": ban_by_history}, **warm),
+        request("biased", 9, 30, logit_bias={text[9]: 4.0}, logprobs=None, cache_salt="salt"),
+        request(
+            "constrained",
+            0,
+            64,
+            allowed_token_ids=few,
+            bad_word_ids=[few[:2], [few[1]] * 2],
+            stop_token_ids=few[3:],
+            min_tokens=14,
+            **warm,
+        ),
+    ]
+
+
+@dataclass
+class Subject:
+    folder: Path
+    options: dict
+    requests: list
+
+    def __post_init__(self):
+        stage, self.alone = self.stage(enable_prefix_caching=False, max_num_seqs=1), Answers()
+        self.tight = {"cache_memory": cache_of(stage).bytes_for(self.options["max_model_len"])}
+        for request in self.requests:
+            self.alone.update(run(stage, [request]))
+
+    def stage(self, **options):
+        return open_stage(self.folder, logits_processors=[Scripted], **self.options | options)
+
+    def check(self, stage, **how):
+        answers = run(stage, self.requests, **how)
+        assert answers.keys() == self.alone.keys()
+        for key, answer in answers.items():
+            assert answer == self.alone[key], key
+        return answers
+
+
+@pytest.fixture(scope="module", params=SUBJECTS, ids=lambda row: "-".join(filter(None, row)))
+def subject(request, small_model):
+    family, stored, quantize, kv = request.param
+    options = {"quantize": quantize, "kv_cache_dtype": kv, "max_model_len": LONGEST}
+    return Subject(small_model(family, stored), options, crowd(random_tokens(LONGEST)))
+
+
+def test_the_answers_are_varied_enough_to_show_a_difference(subject):
+    answers = subject.alone
+    assert not any(answer.error for answer in answers.values())
+    assert len({tuple(answers["choices", choice].token_ids) for choice in range(3)}) == 3
+    assert len(set(answers["one token", 0].token_ids)) > 20
+    assert len(answers["only scored", 0].prompt_scores) == 269
+
+
+@pytest.mark.parametrize(("threads", "stagger", "depth"), [(1, 0, 1), (2, 3, 2), (3, 7, 1)])
+def test_in_a_crowd_on_any_number_of_threads(subject, threads, stagger, depth):
+    subject.check(subject.stage(threads=threads), stagger=stagger, depth=depth)
+
+
+def test_at_any_token_budget(subject):
+    for index, budget in enumerate([1, 2, 3, 7, 16, 17, 50, 129]):
+        stage = subject.stage(max_num_batched_tokens=budget)
+        subject.check(stage, stagger=index % 3, depth=1 + index % 2)
+
+
+def test_cold_and_cached(subject):
+    stage = subject.stage()
+    subject.check(stage, stagger=1)
+    assert subject.check(stage)["past 256", 0].last.cached_tokens == 240
+
+
+def test_without_prefix_caching(subject):
+    answers = subject.check(subject.stage(enable_prefix_caching=False), stagger=2)
+    assert not any(answer.last.cached_tokens for answer in answers.values())
+
+
+@pytest.mark.parametrize(("caching", "depth"), [(True, 1), (True, 2), (False, 2)])
+def test_when_paused_again_and_again_for_room(subject, caching, depth):
+    stage = subject.stage(**subject.tight, enable_prefix_caching=caching)
+    answers = subject.check(stage, stagger=3, depth=depth)
+    assert stage.stats().pauses >= 5
+    assert max(answer.last.pauses for answer in answers.values()) >= 2
+
+
+def test_when_taking_turns_without_eviction(subject):
+    stage = subject.stage(**subject.tight, policy="no-evict")
+    subject.check(stage, stagger=1, depth=2)
+    assert stage.stats().pauses == 0
+
+
+@pytest.mark.parametrize(("policy", "depth"), [("max-utilization", 1), ("no-evict", 2)])
+def test_when_users_pause_and_resume(subject, policy, depth):
+    stage, rng = subject.stage(policy=policy, max_num_batched_tokens=45), random.Random(0)
+
+    def meddle(turn):
+        for action in (stage.pause, stage.resume, stage.resume):
+            action(rng.choice(subject.requests).request_id)
+
+    subject.check(stage, depth=depth, meddle=meddle)
+    assert stage.stats().pauses >= 10
+
+
+def test_with_free_blocks_full_of_nan(subject, monkeypatch):
+    take = BlockPool.take
+
+    def take_poisoned(pool):
+        block = take(pool)
+        pool._store.memory.block(block)[:] = 0xFF  # a NaN in either type
+        return block
+
+    monkeypatch.setattr(BlockPool, "take", take_poisoned)
+    stage = subject.stage(**subject.tight, max_num_batched_tokens=37)
+    for group in cache_of(stage).groups:
+        for block in range(group.pool._store.capacity):
+            group.pool._store.memory.block(block)[:] = 0xFF
+    subject.check(stage, stagger=2, depth=2)
+
+
+@pytest.mark.parametrize("device", ["cpu", "torch"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_answers_are_also_right(small_model, family, device):
+    """Equal bits would be no use if they were the wrong ones."""
+    folder, prompt = small_model(family), random_tokens(140)
+    request = make_request("a", prompt, logprobs=2, prompt_logprobs=2, max_tokens=12)
+    stage = open_stage(folder, device=device, kv_cache_dtype="f32", max_num_batched_tokens=100)
+    answer = run(stage, [request, replace(request, request_id="b")], depth=2)["b", 0]
+    tokens = prompt + answer.token_ids
+    logits = reference_logits(folder, tokens[:-1]).astype(np.float64)
+    assert answer.token_ids == logits[139:].argmax(1).tolist()
+    logprobs = logits - np.log(np.exp(logits).sum(1, keepdims=True))
+    scores = answer.prompt_scores + answer.scores
+    for score, token_id, row in zip(scores, tokens[1:], logprobs, strict=True):
+        assert (score.token_id, score.logprob) == (token_id, pytest.approx(row[token_id], abs=1e-3))
+        assert score.top_logprobs == pytest.approx(np.sort(row)[:-3:-1], abs=1e-3)
+        assert score.top_logprobs == pytest.approx(row[score.top_ids], abs=1e-3)
+
+
+def test_on_a_real_model(smollm):
+    text, warm = prose_token_ids(smollm, 260), {"temperature": 0.9, "seed": 3, "logprobs": 2}
+    requests = [
+        make_request("short", text[100:115], max_tokens=36, repetition_penalty=1.2, **warm),
+        make_request("choices", text[:30], max_tokens=20, n=2, top_p=0.9, top_k=50, **warm),
+        make_request("scored", text[:126], prompt_logprobs=1, logprobs=1),
+        make_request("long", text[:252], min_p=0.02, priority=-1, **warm),
+    ]
+    options = {"quantize": "q8", "max_model_len": 272, "cache_memory": "64MiB"}
+    subject = Subject(smollm, options, requests)
+    roomy = subject.stage(threads=2)
+    subject.check(roomy, stagger=2)
+    assert subject.check(roomy, depth=2)["long", 0].last.cached_tokens == 240
+    tight = subject.stage(**subject.tight, threads=2, max_num_batched_tokens=23)
+    subject.check(tight, stagger=3, depth=2)
+    assert tight.stats().pauses >= 3
