@@ -14,6 +14,8 @@ from stretto.text.tokenizer import Tokenizer, well_formed
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _UNSET = {"tools": None, "documents": None, "add_generation_prompt": False}
 
+_ABSENT = "This model has no chat template."
+
 
 class ChatTemplate:
     """Safe to share between threads."""
@@ -23,7 +25,7 @@ class ChatTemplate:
         tokenizer: Tokenizer,
         sources: Mapping[str, str],
         trust_control_tokens: bool = False,
-        why_none: str = "This model has no chat template.",
+        why_none: str = _ABSENT,
     ) -> None:
         """Compiles `sources`, the templates by name. Without one, chats get `why_none`."""
         self._templates = {
@@ -32,6 +34,11 @@ class ChatTemplate:
             if name in (DEFAULT, TOOL_USE)
         }
         self._why_none = why_none
+
+    @property
+    def is_absent(self) -> bool:
+        """False for a template that is there but broken: the model still expects a chat."""
+        return DEFAULT not in self._templates and self._why_none == _ABSENT
 
     @classmethod
     def load(

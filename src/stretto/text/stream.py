@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
+from stretto.text.tidy import Tidier, overlap_start
 from stretto.text.tokenizer import Tokenizer
 
 _MAX_PARTIAL_BYTES = 3  # of one UTF-8 character
@@ -12,8 +13,8 @@ class TextStream:
     """What `push` and `flush` return joins to the text that the tokens would give all at once.
 
     With `continues_prompt`, that is what they add to the prompt's text. Without, it is `decode` of
-    them alone, as for a chat's answer. As in vLLM, a stop string counts only if it ends after the
-    first `min_tokens` tokens.
+    them alone, as for a chat's answer, with its spaces tidied if the tokenizer asks for that. As in
+    vLLM, a stop string counts only if it ends after the first `min_tokens` tokens.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class TextStream:
         self._includes_stop = include_stop_str_in_output
         self._unstoppable_tokens = min_tokens
         self._held = ""  # the longest end of the text that a stop string starts with
+        self._tidier = Tidier() if tokenizer.tidies_spaces and not continues_prompt else None
 
         tail = self._tail(prompt_token_ids) if continues_prompt else b""
         self._strips_space = tokenizer.strips_first_space and not tail
@@ -54,13 +56,19 @@ class TextStream:
             self._strips_space = False
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._partial = data[used:]
+        if self._tidier is not None:
+            text = self._tidier.push(text)
         if not self._held and self._stop_initials.isdisjoint(text):
             return text
         return self._release(self._held + text)
 
     def flush(self) -> str:
         """Ends the stream, and returns what was held back. An unfinished character is U+FFFD."""
-        rest = self._held + self._partial.decode(errors="replace")
+        rest = ""
+        if self._tidier is not None and self.stop_string is None:
+            rest = self._tidier.push("", is_last=True)
+            rest = self._release(self._held + rest) if self._stops else rest
+        rest += self._held + self._partial.decode(errors="replace")
         self._held, self._partial = "", b""
         return rest
 
@@ -80,7 +88,7 @@ class TextStream:
             self.stop_string = text[start:end]
             self._held, self._partial = "", b""
             return text[: end if self._includes_stop else start]
-        safe = min(_overlap_start(text, stop) for stop in self._stops)
+        safe = min(overlap_start(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
@@ -92,11 +100,3 @@ class TextStream:
             if start >= 0:
                 matches.append((start + len(stop), start))
         return min(matches, default=None)
-
-
-def _overlap_start(text: str, stop: str) -> int:
-    """Where the longest end of `text` begins that could still grow into `stop`."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return len(text) if at < 0 else at

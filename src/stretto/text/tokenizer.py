@@ -27,7 +27,12 @@ def well_formed(text: str) -> str:
 class Tokenizer:
     """Safe to share between threads."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, named_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        named_tokens: Mapping[str, str],
+        tidies_spaces: bool = False,
+    ) -> None:
         """Takes `backend` over. `named_tokens` maps names such as `eos_token` to their text."""
         backend.no_truncation()
         backend.no_padding()
@@ -35,6 +40,7 @@ class Tokenizer:
         backend.post_processor = None  # it would also trim the tokens' offsets
         self.backend = backend
         self.named_tokens = dict(named_tokens)
+        self.tidies_spaces = tidies_spaces  # whether "tall ." in a new text becomes "tall."
         self.added_tokens: dict[int, tokenizers.AddedToken] = backend.get_added_tokens_decoder()
         self.special_token_ids = frozenset(i for i, t in self.added_tokens.items() if t.special)
         end = (
@@ -61,12 +67,17 @@ class Tokenizer:
         try:
             backend = tokenizers.Tokenizer.from_str(source)
             _place_spaces_as_configured(backend, config, model_type)
+            _split_words_as_t5_does(backend, config)
             _add_configured_tokens(backend, config, named_tokens.values())
         except Exception as error:  # the library raises nothing narrower
             raise ModelError(
                 f"{path} or its config cannot be read ({error}): download the model again."
             ) from error
-        return cls(backend, named_tokens)
+        # Like transformers, never for BPE, whose tokens say exactly where the spaces are.
+        is_bpe = isinstance(backend.model, tokenizers.models.BPE)
+        return cls(
+            backend, named_tokens, bool(config.get("clean_up_tokenization_spaces")) and not is_bpe
+        )
 
     @property
     def strips_first_space(self) -> bool:
@@ -170,6 +181,13 @@ def _place_spaces_as_configured(
     backend.normalizer = None
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     backend.decoder = decoders.Sequence(steps)
+
+
+def _split_words_as_t5_does(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
+    """T5 has never seen a space that starts no word, and some tokenizer.json files keep those."""
+    if config.get("tokenizer_class") in ("T5Tokenizer", "T5TokenizerFast"):
+        steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+        backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
 
 
 def _add_configured_tokens(
