@@ -60,7 +60,7 @@ class LoRA:
 
 def read_adapter(folder: Path, adaptable: Mapping[str, tuple[int, int]]) -> LoRA:
     """`adaptable` gives each module's outputs and inputs. The result does not need the files."""
-    _require_files(folder)
+    require_adapter_files(folder)
     config = read_json(folder / _CONFIG)
     _refuse_other_options(folder, config)
     pairs = _pair_tensors(folder, copy_tensors(folder / _WEIGHTS), adaptable)
@@ -74,7 +74,8 @@ def read_adapter(folder: Path, adaptable: Mapping[str, tuple[int, int]]) -> LoRA
     return LoRA(_digest(modules), modules)
 
 
-def _require_files(folder: Path) -> None:
+def require_adapter_files(folder: Path) -> None:
+    """The part of the check that needs no model, so that a mistyped path shows without a wait."""
     try:
         missing = [name for name in ADAPTER_FILES if not (folder / name).is_file()]
         is_folder = folder.is_dir()
