@@ -13,13 +13,13 @@ from stretto.worker.outbox import Outbox
 class Wire:
     def __init__(self, ours, theirs):
         self.outbox = Outbox(ours)
-        self._reader = MessageReader(theirs, messages.Report)
+        self.reader = MessageReader(theirs, messages.Report)
 
     def land(self, at_ms, finish_reason=None):
         """Lands a step whose token is its time, and returns the tokens that then arrive."""
         update = Update("id", 0, [at_ms], None, None, finish_reason, None, 0.0, 0, 0, 0)
         self.outbox.add_step("stage", StepResult([update], at_ms / 1000))
-        return [report.result.updates[0].token_ids[0] for report in self._reader.read(wait=False)]
+        return [report.result.updates[0].token_ids[0] for report in self.reader.read(wait=False)]
 
 
 @pytest.fixture
@@ -36,6 +36,13 @@ def test_short_steps_arrive_together_in_order_and_within_a_frame(wire):
 
 def test_long_steps_are_never_held(wire):
     assert [wire.land(at_ms) for at_ms in (0, 10, 20, 500)] == [[0], [10], [20], [500]]
+
+
+def test_news_of_a_prefill_does_not_hold_back_the_first_token(wire):
+    update = Update("id", 0, [], None, None, None, None, 0.0, 0, 0, 0)
+    wire.outbox.add_step("stage", StepResult([update], 0))
+    assert len(wire.reader.read(wait=False)) == 1
+    assert wire.land(1) == [1]
 
 
 def test_an_end_or_a_command_sends_what_is_held(wire):

@@ -35,7 +35,9 @@ class Outbox:
         is_due = next_landing_s > self._due_at_s
         if self._held and (is_due or any(update.finish_reason for update in result.updates)):
             self.flush()
-            self._due_at_s = now_s + _HOLD_S
+            # News that a prefill has begun must not delay the first token that follows it.
+            if any(update.token_ids for update in result.updates):
+                self._due_at_s = now_s + _HOLD_S
 
     def hurry(self) -> None:
         """Has the next landing send at once, for when the steps after it may be much longer."""
