@@ -2,7 +2,7 @@
 
 import pytest
 
-from stretto.config import EngineConfig, format_bytes, parse_bytes
+from stretto.config import EngineConfig, format_bytes, parse_bytes, parse_lora
 from stretto.errors import ConfigError
 
 
@@ -39,6 +39,9 @@ def test_a_size_is_written_as_it_is_read(size):
         ("max_num_seqs", "8"),
         ("max_num_batched_tokens", 0),
         ("cache_memory", "0GiB"),
+        ("pause_timeout", 0),
+        ("pause_timeout", float("nan")),
+        ("pause_timeout", "60"),
         ("logits_processors", "module:Class"),
     ],
 )
@@ -46,6 +49,19 @@ def test_a_bad_choice_is_refused_with_its_name_and_value(name, value):
     with pytest.raises(ConfigError, match=f"^{name} must") as caught:
         EngineConfig("model", **{name: value})
     assert str(value) in str(caught.value)
+
+
+def test_adapters_are_named_by_a_mapping_or_by_strings(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    expected = {"a": "runs/r=8", "b": str(tmp_path)}
+    assert parse_lora(["a=runs/r=8", "b=~"]) == expected
+    assert parse_lora({"a": "runs/r=8", "b": tmp_path}) == expected
+
+
+@pytest.mark.parametrize("given", [["path"], ["=path"], ["a="], ["a=x", "a=y"], {"a": None}, 5])
+def test_an_adapter_needs_a_folder_and_a_name_of_its_own(given):
+    with pytest.raises(ConfigError, match=r"^lora"):
+        parse_lora(given)
 
 
 def test_the_cache_size_is_left_to_the_engine_unless_given():

@@ -227,6 +227,20 @@ def test_a_request_larger_than_the_sockets_buffer_arrives(async_llm):
     assert asyncio.run(last(async_llm.generate("a", params, "id"))).outputs[0].token_ids == [7, 9]
 
 
+def test_only_a_request_that_is_left_paused_is_cancelled(smollm, caplog):
+    async def main():
+        async with AsyncLLM(smollm, quantize="q8", pause_timeout=0.05) as async_llm:
+            resumed, left = (async_llm.generate("a", seeded(max_tokens=8000), id) for id in "ab")
+            await asyncio.gather(anext(resumed), anext(left))
+            await async_llm.pause("a")
+            await async_llm.resume("a")
+            await async_llm.pause("b")
+            return (await last(left)).status, (await anext(resumed)).status
+
+    assert asyncio.run(main()) == ("cancelled", "decode")
+    assert "pause_timeout" in caplog.text
+
+
 def test_shutdown_fails_open_requests_and_refuses_new_ones(smollm):
     async def main():
         async with AsyncLLM(smollm, **OPTIONS) as async_llm:

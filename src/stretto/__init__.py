@@ -9,7 +9,7 @@ from stretto.version import __version__
 if TYPE_CHECKING:
     from stretto.llm import LLM, AsyncLLM
     from stretto.outputs import CompletionOutput, RequestOutput
-    from stretto.params import RequestOutputKind, SamplingParams
+    from stretto.params import LoRARequest, RequestOutputKind, SamplingParams
 
 __all__ = [
     "LLM",
@@ -17,6 +17,7 @@ __all__ = [
     "CompletionOutput",
     "ConfigError",
     "EngineError",
+    "LoRARequest",
     "ModelError",
     "RequestError",
     "RequestOutput",
@@ -32,6 +33,7 @@ _HOMES = {
     "AsyncLLM": "stretto.llm",
     "CompletionOutput": "stretto.outputs",
     "RequestOutput": "stretto.outputs",
+    "LoRARequest": "stretto.params",
     "RequestOutputKind": "stretto.params",
     "SamplingParams": "stretto.params",
 }

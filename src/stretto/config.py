@@ -1,8 +1,10 @@
 """What a user chooses at start-up. A flag and its field here are the same word."""
 
+import math
+import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from stretto.errors import ConfigError
@@ -11,6 +13,7 @@ Quantization = Literal["q8", "q4"]
 KVCacheDtype = Literal["f16", "f32"]
 PolicyName = Literal["max-utilization", "no-evict"]
 Device = Literal["auto", "cpu", "torch"]
+LoRAFolders = Mapping[str, str | os.PathLike[str]] | Sequence[str]
 
 _MAX_THREADS = 1024
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
@@ -34,6 +37,24 @@ def format_bytes(count: int) -> str:
     return f"{count} B"
 
 
+def parse_lora(given: LoRAFolders) -> dict[str, str]:
+    """Reads adapters' folders by name, from a mapping or from `NAME=PATH` strings."""
+    if isinstance(given, Mapping):
+        entries = [(name, path, {name: path}) for name, path in given.items()]
+    else:
+        items: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
+        entries = [(*str(item).partition("=")[::2], item) for item in items]
+    folders: dict[str, str] = {}
+    for name, path, entry in entries:
+        if not (name and isinstance(name, str) and path and isinstance(path, str | os.PathLike)):
+            raise ConfigError(f"lora must give a name and a folder, as NAME=PATH, not {entry!r}.")
+        if name in folders:
+            raise ConfigError(f"lora gives the name {name!r} twice. Give each adapter its own.")
+        # No shell expands a tilde that follows the `=` of a flag.
+        folders[name] = os.path.expanduser(path)  # noqa: PTH111  (Path raises for an unknown user)
+    return folders
+
+
 @dataclass(frozen=True)
 class EngineConfig:
     """`None` leaves a choice to the engine, which sizes it from the model and the machine."""
@@ -48,6 +69,8 @@ class EngineConfig:
     max_num_batched_tokens: int = 512
     enable_prefix_caching: bool = True
     policy: PolicyName = "max-utilization"
+    pause_timeout: float = 600.0  # seconds
+    lora: Mapping[str, str] = field(default_factory=dict)  # adapters' folders by name
     logits_processors: Sequence[Any] = ()  # classes, or "module:Class" strings
     device: Device = "auto"
     revision: str | None = None
@@ -69,6 +92,10 @@ class EngineConfig:
                 raise ConfigError(f"threads must be at most {_MAX_THREADS}, not {self.threads}.")
         if self.cache_bytes == 0:
             raise ConfigError(f"cache_memory must be above zero, not {self.cache_memory!r}.")
+        if type(self.pause_timeout) not in (int, float) or not 0 < self.pause_timeout < math.inf:
+            raise ConfigError(
+                f"pause_timeout must be a number of seconds above zero, not {self.pause_timeout!r}."
+            )
         if isinstance(self.logits_processors, str | type):
             raise ConfigError(
                 f"logits_processors must be a list: write [{self.logits_processors!r}]."

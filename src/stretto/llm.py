@@ -5,13 +5,22 @@ import logging
 import os
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
-from stretto.config import Device, EngineConfig, KVCacheDtype, PolicyName, Quantization
+from stretto.config import (
+    Device,
+    EngineConfig,
+    KVCacheDtype,
+    LoRAFolders,
+    PolicyName,
+    Quantization,
+    parse_lora,
+)
 from stretto.errors import RequestError
 from stretto.front.prompts import ChatPrompt, Message, Prompt, RawPrompt, read_prompt
 from stretto.outputs import RequestOutput
-from stretto.params import SamplingParams
+from stretto.params import LoRARequest, SamplingParams
 
 if TYPE_CHECKING:
     from stretto.front.async_engine import AsyncEngine
@@ -20,6 +29,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("stretto")
 
 _T = TypeVar("_T")
+_Adapter = LoRARequest | str | None  # a string is one of the names in `lora`
 
 
 class _Configured:
@@ -38,6 +48,8 @@ class _Configured:
         max_num_batched_tokens: int = EngineConfig.max_num_batched_tokens,
         enable_prefix_caching: bool = EngineConfig.enable_prefix_caching,
         policy: PolicyName = EngineConfig.policy,
+        pause_timeout: float = EngineConfig.pause_timeout,
+        lora: LoRAFolders | None = None,
         logits_processors: Sequence[type | str] | None = None,
         device: Device = EngineConfig.device,
         revision: str | None = EngineConfig.revision,
@@ -55,6 +67,8 @@ class _Configured:
             max_num_batched_tokens=max_num_batched_tokens,
             enable_prefix_caching=enable_prefix_caching,
             policy=policy,
+            pause_timeout=pause_timeout,
+            lora=parse_lora(lora or {}),
             logits_processors=logits_processors or (),
             device=device,
             revision=revision,
@@ -85,17 +99,19 @@ class LLM(_Configured):
         prompts: Prompt | Iterable[Prompt],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
+        lora_request: _Adapter | Sequence[_Adapter] = None,
         priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        """Continues each prompt. `sampling_params` and `priority` are one for all, or one each."""
+        """Continues each prompt. Each other argument is one for all prompts, or one for each."""
         batch = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        return self._run(batch, read_prompt, sampling_params, priority)
+        return self._run(batch, read_prompt, sampling_params, lora_request, priority)
 
     def chat(
         self,
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
+        lora_request: _Adapter | Sequence[_Adapter] = None,
         priority: int | Sequence[int] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -113,27 +129,32 @@ class LLM(_Configured):
             continue_final_message=continue_final_message,
             chat_template_kwargs=chat_template_kwargs,
         )
-        return self._run(messages if is_batch else [messages], read, sampling_params, priority)
+        batch = messages if is_batch else [messages]
+        return self._run(batch, read, sampling_params, lora_request, priority)
 
     def _run(
         self,
         prompts: Sequence[object],
         read: Callable[[Any], RawPrompt | ChatPrompt],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None,
+        lora_request: object,
         priority: int | Sequence[int] | None,
     ) -> list[RequestOutput]:
         from stretto.front.report import Reporter, refused_output
 
         all_params = _one_each("sampling_params", sampling_params, len(prompts))
+        adapters = _one_each("lora_request", lora_request, len(prompts))
         priorities = _one_each("priority", 0 if priority is None else priority, len(prompts))
         client_ids = list(itertools.islice(self._request_ids, len(prompts)))
         accepted: dict[str, OpenRequest] = {}
         refused: dict[str, RequestError] = {}
-        for key, prompt, params, rank in zip(
-            client_ids, prompts, all_params, priorities, strict=True
+        intake = self._engine.intake
+        for key, prompt, params, adapter, rank in zip(
+            client_ids, prompts, all_params, adapters, priorities, strict=True
         ):
             try:
-                accepted[key] = self._engine.intake.open(key, read(prompt), params, rank)
+                source = intake.adapters.find(adapter)
+                accepted[key] = intake.open(key, read(prompt), params, rank, source)
             except RequestError as error:
                 refused[key] = error
         for key, refusal in refused.items():
@@ -178,10 +199,13 @@ class AsyncLLM(_Configured):
         sampling_params: SamplingParams | None,
         request_id: str,
         *,
+        lora_request: _Adapter = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Streams the continuation of a prompt. Leaving the iterator early aborts the request."""
-        return self._stream(read_prompt(prompt), sampling_params, request_id, priority)
+        return self._stream(
+            read_prompt(prompt), sampling_params, request_id, lora_request, priority
+        )
 
     def chat(
         self,
@@ -189,6 +213,7 @@ class AsyncLLM(_Configured):
         sampling_params: SamplingParams | None,
         request_id: str,
         *,
+        lora_request: _Adapter = None,
         priority: int = 0,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -203,14 +228,17 @@ class AsyncLLM(_Configured):
             continue_final_message=continue_final_message,
             chat_template_kwargs=chat_template_kwargs,
         )
-        return self._stream(chat, sampling_params, request_id, priority)
+        return self._stream(chat, sampling_params, request_id, lora_request, priority)
 
     async def abort(self, request_id: str) -> None:
         """Cancels a request. Its iterator yields one last output, with the status `cancelled`."""
         self._engine.abort(request_id)
 
     async def pause(self, request_id: str) -> None:
-        """Gives back a request's memory until `resume`. Its answer will be the same."""
+        """Gives back a request's memory until `resume`. Its answer will be the same.
+
+        If it is still paused after `pause_timeout` seconds, it is cancelled.
+        """
         self._engine.pause(request_id)
 
     async def resume(self, request_id: str) -> None:
@@ -226,12 +254,15 @@ class AsyncLLM(_Configured):
         prompt: RawPrompt | ChatPrompt,
         params: SamplingParams | None,
         request_id: str,
+        lora_request: _Adapter,
         priority: int,
     ) -> AsyncGenerator[RequestOutput, None]:
         from stretto.front.report import Reporter
 
         def prepare() -> "list[OpenRequest]":
-            return [self._engine.intake.open(request_id, prompt, params, priority)]
+            intake = self._engine.intake
+            adapter = intake.adapters.find(lora_request)
+            return [intake.open(request_id, prompt, params, priority, adapter)]
 
         with await self._engine.submit(request_id, prepare) as submission:
             reporter = Reporter(submission.requests[0])
@@ -255,10 +286,13 @@ def start_engine(
 
     worker = WorkerClient()
     try:
+        from stretto.loading.adapter import require_adapter_files
         from stretto.loading.hub import resolve_model
         from stretto.loading.model import check_architecture
         from stretto.worker.remote_stage import RemoteStage
 
+        for adapter in config.lora.values():
+            require_adapter_files(Path(adapter))
         folder = resolve_model(config.model, config.revision, check=check_architecture)
         stage = RemoteStage(worker, config.model, folder, config)
 
@@ -270,14 +304,15 @@ def start_engine(
         processors = load_processor_classes(config.logits_processors)
         codec = Codec.load(folder, config)
         while_loading()
-        return AsyncEngine(stage, Intake(codec, stage.wait_loaded(), processors))
+        intake = Intake(codec, stage.wait_loaded(), processors, config.lora)
+        return AsyncEngine(stage, intake, config.pause_timeout)
     except BaseException:
         worker.close()
         raise
 
 
 def _one_each(name: str, value: _T | Sequence[_T], count: int) -> Sequence[_T]:
-    if not isinstance(value, Sequence):
+    if isinstance(value, str) or not isinstance(value, Sequence):
         return [value] * count
     if len(value) != count:
         raise RequestError(

@@ -1,6 +1,7 @@
-"""How one request wants its tokens chosen, under vLLM's names."""
+"""How one request wants its tokens chosen, and with which adapter, under vLLM's names."""
 
 import enum
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -19,6 +20,19 @@ class RequestOutputKind(enum.Enum):
     CUMULATIVE = 0  # everything so far
     DELTA = 1  # only what is new
     FINAL_ONLY = 2  # one output, at the end
+
+
+@dataclass(frozen=True)
+class LoRARequest:
+    """A PEFT LoRA folder. Its content says which adapter it is: the name and id are only labels."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str | os.PathLike[str]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.lora_path, str | os.PathLike) or not os.fspath(self.lora_path):
+            raise _refuse("lora_path", "be the path of a folder", self.lora_path)
 
 
 @dataclass(frozen=True, kw_only=True)

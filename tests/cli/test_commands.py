@@ -59,6 +59,11 @@ def test_a_raw_prompt_is_continued_up_to_a_stop_string(smollm):
         (["run", "./absent", "Hi", "--top-p", "2"], "top_p"),
         (["serve", "./absent", "--port", "0"], "./absent"),
         (["serve", "./absent", "--api-key", ""], "--api-key is empty"),
+        (["run", "./absent", "Hi", "--lora", "a=./nowhere"], "nowhere is not a folder"),
+        (["run", "./absent", "Hi", "--lora", "a=x", "--lora", "b=y"], "uses one adapter"),
+        (["serve", "./absent", "--lora", "./absent=x"], "the model's own name"),
+        (["serve", "./absent", "--lora-dir", ""], "--lora-dir is empty"),
+        (["serve", "./absent", "--lora-dir", "nowhere"], "nowhere is not a folder"),
         (["bench", "./absent", "--cache-memory", "lots"], "'lots' is not a size"),
     ],
 )

@@ -7,7 +7,7 @@ import pytest
 
 from stretto import RequestError, SamplingParams
 from stretto.front.intake import Intake
-from stretto.front.prompts import read_prompt
+from stretto.front.prompts import ChatPrompt, read_prompt
 from stretto.loading.folder import GenerationDefaults
 
 
@@ -55,6 +55,30 @@ def test_a_request_that_leaves_no_token_to_choose_is_refused(intake, codec):
     assert accept(intake, **params).bad_word_ids
     with pytest.raises(RequestError, match="Allow another token"):
         accept(intake, **params, min_tokens=1)
+
+
+@pytest.fixture
+def encoding_intake(intake, codec):
+    return Intake(codec, dataclasses.replace(intake.info, decoder_start_id=0))
+
+
+def test_an_encoders_input_and_the_answer_share_the_context(encoding_intake):
+    request = accept(encoding_intake, {"prompt_token_ids": [5] * 62})
+    assert (request.encoder_token_ids, request.prompt_token_ids) == ([5] * 62, [0])
+    assert request.params.max_tokens == 1
+    with pytest.raises(RequestError, match=r"is 64 tokens.* has 64 tokens"):
+        accept(encoding_intake, {"prompt_token_ids": [5] * 63})
+
+
+def test_an_encoders_input_is_checked_and_neither_scored_nor_continued(encoding_intake):
+    for token_ids, cause in (([], "empty"), ([49152], "outside")):
+        with pytest.raises(RequestError, match=cause):
+            accept(encoding_intake, {"prompt_token_ids": token_ids})
+    with pytest.raises(RequestError, match="prompt_logprobs"):
+        accept(encoding_intake, prompt_logprobs=0)
+    chat = ChatPrompt([{"role": "assistant", "content": "Once"}], continue_final_message=True)
+    with pytest.raises(RequestError, match="continue_final_message"):
+        encoding_intake.open("id", chat)
 
 
 def test_every_form_of_prompt_gives_the_same_plain_ids(intake):

@@ -55,6 +55,18 @@ def test_a_stop_string_prevails_over_the_engines_later_reason(intake, token_ids,
     assert (choice.finish_reason, choice.stop_reason) == ("stop", "quick")
 
 
+def test_an_update_with_no_tokens_only_marks_the_start_of_the_prefill(intake, token_ids):
+    feeder = Feeder(intake, logprobs=1)
+    assert feeder.reporter.output().status == "queued"
+    feeder.feed([], at_s=2, scores=None)
+    output = feeder.reporter.output()
+    assert (output.status, output.outputs[0].token_ids) == ("prefill", [])
+    assert (output.metrics.queue_ms, output.metrics.ttft_ms) == (pytest.approx(1000), None)
+    feeder.feed(token_ids[:1], at_s=3)
+    output = feeder.reporter.output()
+    assert (output.status, output.metrics.ttft_ms) == ("decode", pytest.approx(3000))
+
+
 def test_a_stop_token_is_counted_and_named_but_not_written(intake, token_ids):
     for last, stop_reason in ((token_ids[1], token_ids[1]), (2, None)):
         feeder = Feeder(intake, skip_special_tokens=False)

@@ -1,17 +1,26 @@
 """Starts `stretto serve` as a user would, and talks to it."""
 
+import asyncio
 import json
 import re
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import openai
 import psutil
+
+from stretto.llm import start_engine
+from stretto.server.http import HTTPServer
+from stretto.server.serve import listen
+from stretto.server.service import Service
 
 ROOT = Path(__file__).parents[2]
 MODEL = "smol"
@@ -95,9 +104,14 @@ def pieces_of(chunks, index=0):
 
 
 @contextmanager
-def serving(folder, *flags):
+def serving(folder, *flags, quantize="q8"):
     command = [sys.executable, "-m", "stretto", "serve", str(folder), "--port", "0"]
-    command += ["--served-model-name", MODEL, "--quantize", "q8", *flags]
+    command += [
+        "--served-model-name",
+        MODEL,
+        *(["--quantize", quantize] if quantize else []),
+        *flags,
+    ]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(command, cwd=ROOT, stderr=log)
         try:
@@ -107,3 +121,29 @@ def serving(folder, *flags):
         finally:
             process.kill()  # the worker follows by itself
             process.wait()
+
+
+@contextmanager
+def serving_on_a_thread(config):
+    """For tests that must watch the server's stage."""
+    engine = start_engine(config)
+    server = HTTPServer(Service(engine, MODEL))
+    loop = asyncio.new_event_loop()
+    with listen("127.0.0.1", 0) as listener:
+        url = "http://{}:{}".format(*listener.getsockname())
+        thread = threading.Thread(target=loop.run_until_complete, args=[server.serve([listener])])
+        thread.start()
+        with (
+            httpx.Client(base_url=url, timeout=120, trust_env=False) as http,
+            openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client,
+        ):
+            yield SimpleNamespace(
+                address=listener.getsockname(),
+                engine=engine,
+                http=http,
+                openai=client,
+                stats=lambda: asyncio.run_coroutine_threadsafe(engine.stats(), loop).result(60),
+            )
+        loop.call_soon_threadsafe(server.handle_exit, signal.SIGTERM, None)
+        thread.join()
+    loop.close()

@@ -1,22 +1,14 @@
 """Hang-ups and heartbeats. The server runs on a thread here, so that its stage can be watched."""
 
-import asyncio
 import json
-import signal
 import socket
 import threading
-from types import SimpleNamespace
 
-import httpx
 import pytest
 
 from stretto.config import EngineConfig
-from stretto.llm import start_engine
 from stretto.server import delivery
-from stretto.server.http import HTTPServer
-from stretto.server.serve import listen
-from stretto.server.service import Service
-from tests.server.harness import BODIES, COMPLETIONS, MODEL, wait_for
+from tests.server.harness import BODIES, COMPLETIONS, serving_on_a_thread, wait_for
 from tests.worker.puppet import PUPPET
 
 ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
@@ -31,20 +23,8 @@ def server(smollm):
         max_num_batched_tokens=8,
         logits_processors=[PUPPET],
     )
-    engine = start_engine(config)
-    http = HTTPServer(Service(engine, MODEL))
-    loop = asyncio.new_event_loop()
-    with listen("127.0.0.1", 0) as listener:
-        thread = threading.Thread(target=loop.run_until_complete, args=[http.serve([listener])])
-        thread.start()
-        yield SimpleNamespace(
-            address=listener.getsockname(),
-            engine=engine,
-            stats=lambda: asyncio.run_coroutine_threadsafe(engine.stats(), loop).result(60),
-        )
-        loop.call_soon_threadsafe(http.handle_exit, signal.SIGTERM, None)
-        thread.join()
-    loop.close()
+    with serving_on_a_thread(config) as running:
+        yield running
 
 
 def send(server, route, **fields):
@@ -97,7 +77,7 @@ def test_a_hang_up_in_the_queue_leaves_the_other_request_running(server, route, 
 def test_a_silent_stream_has_heartbeats(server, route, monkeypatch):
     monkeypatch.setattr(delivery, "HEARTBEAT_S", 0.05)
     fields = {"stream": True, "max_tokens": 1, "extra_args": {"first_token_delay_s": 0.5}}
-    response = httpx.post(url_of(server, route), json=BODIES[route] | fields, trust_env=False)
+    response = server.http.post(route, json=BODIES[route] | fields)
     silence, _, events = response.text.partition("data: ")
     assert silence.startswith(": keep-alive\n\n" * 2)
     assert events.endswith("data: [DONE]\n\n")
@@ -115,11 +95,7 @@ def test_others_are_answered_while_a_prompt_is_being_tokenised(server, monkeypat
     monkeypatch.setattr(tokenizer, "encode", encode_slowly)
     with send(server, COMPLETIONS, max_tokens=1) as connection:
         assert entered.wait(60)
-        health = httpx.get(url_of(server, "/health"), trust_env=False)
+        health = server.http.get("/health")
         released.set()
         assert connection.recv(100).startswith(b"HTTP/1.1 200")
     assert health.json() == {"status": "ok"}
-
-
-def url_of(server, route):
-    return "http://{}:{}".format(*server.address) + route

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stretto.cli.flags import engine_command
+from stretto.cli.flags import engine_command, only_adapter
 from stretto.config import EngineConfig, format_bytes
 
 if TYPE_CHECKING:
@@ -28,9 +28,10 @@ def bench(
     from stretto.cli.timing import measure_speeds
     from stretto.front.local_engine import LocalEngine
 
+    adapter = only_adapter(config)
     engine = LocalEngine.load(config)
     with Console(stderr=True).status("Measuring", refresh_per_second=1):
-        speeds = measure_speeds(engine, input_len, output_len, batch_size)
+        speeds = measure_speeds(engine, adapter, input_len, output_len, batch_size)
         limits = measure_limits(engine.stage.info.threads)
     _print_report(config, engine.stage.info, speeds, limits, input_len, batch_size)
 
@@ -46,14 +47,16 @@ def _print_report(
     from rich.console import Console
     from rich.table import Column, Table
 
-    # One stream reads every weight once for each token, so memory sets its limit.
+    # One stream reads every weight once for each token, so memory sets its limit. An encoder's
+    # weights are read only once, and would make that figure too high.
     read_gb_s = speeds.single_tok_s * info.weight_bytes / 1e9
+    reading = f"reads {read_gb_s:.1f} GB/s, {read_gb_s / limits.read_gb_s:.0%} of the limit"
     table = Table("", Column("tokens/s", justify="right"), "", box=None, pad_edge=False)
     table.add_row(f"prompt of {input_len}", f"{speeds.prompt_tok_s:,.0f}")
     table.add_row(
         "one stream",
         f"{speeds.single_tok_s:,.1f}",
-        f"reads {read_gb_s:.1f} GB/s, {read_gb_s / limits.read_gb_s:.0%} of the limit",
+        reading if info.decoder_start_id is None else "",
     )
     table.add_row(
         f"{batch_size} streams",

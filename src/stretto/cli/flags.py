@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from stretto.config import Device, EngineConfig, KVCacheDtype, PolicyName, Quantization
+from stretto.config import Device, EngineConfig, KVCacheDtype, PolicyName, Quantization, parse_lora
+from stretto.errors import ConfigError
 
 Command = Callable[..., None]
 
@@ -27,7 +28,7 @@ def _shared(
         int | None, _flag("By default, one for each physical core that may be used.")
     ] = EngineConfig.threads,
     cache_memory: Annotated[
-        str | None, _flag("The most that the KV cache may hold, such as 2GiB.", metavar="SIZE")
+        str | None, _flag("The most that the caches may hold, such as 2GiB.", metavar="SIZE")
     ] = None,
     kv_cache_dtype: Annotated[
         KVCacheDtype, _flag("The type of cached keys and values.")
@@ -47,6 +48,12 @@ def _shared(
     policy: Annotated[
         PolicyName, _flag("When the cache is full: pause requests, or make new ones wait.")
     ] = EngineConfig.policy,
+    pause_timeout: Annotated[
+        float, _flag("Cancel a request that its client leaves paused this long.", metavar="SECONDS")
+    ] = EngineConfig.pause_timeout,
+    lora: Annotated[
+        list[str] | None, _flag("A PEFT LoRA folder. Repeat it to serve more.", metavar="NAME=PATH")
+    ] = None,
     logits_processors: Annotated[
         list[str] | None, _flag("A logits processor. Repeat it for more.", metavar="MODULE:CLASS")
     ] = None,
@@ -81,6 +88,7 @@ def engine_command(log_level: int) -> Callable[[Command], Command]:
             arguments = {parameter.name: values.pop(parameter.name) for parameter in own}
             _log_to_stderr(logging.DEBUG if values.pop("verbose") else log_level)
             values["logits_processors"] = tuple(values["logits_processors"] or ())
+            values["lora"] = parse_lora(values["lora"] or ())
             command(EngineConfig(**values), **arguments)
 
         # Typer reads a command's flags from these two.
@@ -90,6 +98,15 @@ def engine_command(log_level: int) -> Callable[[Command], Command]:
         return with_config
 
     return decorate
+
+
+def only_adapter(config: EngineConfig) -> str | None:
+    """The adapter's name, for a command that has no way to choose among several."""
+    if len(config.lora) > 1:
+        raise ConfigError(
+            f"--lora gives {', '.join(config.lora)}, but this command uses one adapter. Keep one."
+        )
+    return next(iter(config.lora), None)
 
 
 def _log_to_stderr(level: int) -> None:

@@ -3,12 +3,14 @@
 import codecs
 import logging
 import sys
+from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from stretto.cli.flags import engine_command
+from stretto.cli.flags import engine_command, only_adapter
 from stretto.cli.terminal import show
 from stretto.config import EngineConfig
 from stretto.errors import ConfigError, EngineError, RequestError
@@ -63,17 +65,20 @@ def run(
             "There is nothing to answer. Give a PROMPT, pipe one in, or run this in a terminal "
             "to chat."
         )
+    adapter = only_adapter(config)
 
     from stretto.front.local_engine import LocalEngine
 
     engine = LocalEngine.load(config)
+    answer = partial(_answer, engine, params, adapter)
+    raw = raw or (system is None and engine.intake.codec.template.is_absent)
     history: list[Message] = [] if system is None else [{"role": "system", "content": system}]
     if prompt is None:
-        _chat(engine, history, params)
+        _chat(answer, history, raw)
     elif raw:
-        _answer(engine, RawPrompt(prompt), params)
+        answer(RawPrompt(prompt))
     else:
-        _answer(engine, ChatPrompt([*history, {"role": "user", "content": prompt}]), params)
+        answer(ChatPrompt([*history, {"role": "user", "content": prompt}]))
 
 
 def _read_standard_input() -> str:
@@ -83,10 +88,14 @@ def _read_standard_input() -> str:
     return text.replace("\r\n", "\n").removesuffix("\n")
 
 
-def _chat(engine: "LocalEngine", opening: list[Message], params: SamplingParams) -> None:
+def _chat(
+    answer: Callable[[RawPrompt | ChatPrompt], str], opening: list[Message], raw: bool
+) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  (importing it gives `input` line editing and a history)
 
+    if raw:
+        _note("This model has no chat template, so each line is a prompt by itself.")
     _note("Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D leaves.")
     history = opening
     while (line := _ask()) is not None:
@@ -95,7 +104,7 @@ def _chat(engine: "LocalEngine", opening: list[Message], params: SamplingParams)
         elif line.strip():
             turn = [*history, {"role": "user", "content": line}]
             try:
-                answer = _answer(engine, ChatPrompt(turn), params)
+                reply = answer(RawPrompt(line) if raw else ChatPrompt(turn))
             except KeyboardInterrupt:
                 _note("Stopped. That turn is left out of the chat.")
             except RequestError as error:
@@ -103,7 +112,7 @@ def _chat(engine: "LocalEngine", opening: list[Message], params: SamplingParams)
                     raise
                 _note(f"{error} /clear starts afresh.")
             else:
-                history = [*turn, {"role": "assistant", "content": answer}]
+                history = [*turn, {"role": "assistant", "content": reply}]
 
 
 def _ask() -> str | None:
@@ -117,8 +126,15 @@ def _ask() -> str | None:
         return None
 
 
-def _answer(engine: "LocalEngine", prompt: RawPrompt | ChatPrompt, params: SamplingParams) -> str:
-    request = engine.intake.open("run", prompt, params)
+def _answer(
+    engine: "LocalEngine",
+    params: SamplingParams,
+    adapter: str | None,
+    prompt: RawPrompt | ChatPrompt,
+) -> str:
+    request = engine.intake.open(
+        "run", prompt, params, adapter=engine.intake.adapters.find(adapter)
+    )
     try:
         with closing(engine.steps([request])) as steps:
             for _ in steps:

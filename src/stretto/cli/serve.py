@@ -1,6 +1,7 @@
 """`stretto serve`."""
 
 import logging
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -21,12 +22,19 @@ def serve(
     api_key: Annotated[
         str | None, typer.Option(help="Require this bearer token on every route but /health.")
     ] = None,
+    lora_dir: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="Let clients load adapters, from this folder only."),
+    ] = None,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
     if api_key is not None and not api_key.strip():
         # Most likely an unset shell variable, and the server must not come up unguarded.
         raise ConfigError("--api-key is empty. Give a key, or leave the flag out to need none.")
+    if lora_dir == "":  # as a path, it would open the working directory to clients
+        raise ConfigError("--lora-dir is empty. Give a folder, or leave the flag out.")
 
     from stretto.server.serve import serve as run_server
 
-    run_server(config, host, port, served_model_name or config.model, api_key and api_key.strip())
+    name, key = served_model_name or config.model, api_key and api_key.strip()
+    run_server(config, host, port, name, key, None if lora_dir is None else Path(lora_dir))

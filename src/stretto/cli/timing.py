@@ -3,7 +3,9 @@
 import random
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from stretto.errors import ConfigError, EngineError
@@ -14,6 +16,8 @@ from stretto.params import SamplingParams
 
 _ROUNDS = 3
 _STREAM_PROMPT_TOKENS = 16
+
+_Make = Callable[[int, int], OpenRequest]  # from the lengths of the prompt and of the answer
 
 
 @dataclass(frozen=True)
@@ -33,19 +37,23 @@ class _Mark(NamedTuple):
     compute_s: float
 
 
-def measure_speeds(engine: LocalEngine, input_len: int, output_len: int, batch_size: int) -> Speeds:
-    needed = max(input_len + 1, _STREAM_PROMPT_TOKENS + output_len)
+def measure_speeds(
+    engine: LocalEngine, adapter: str | None, input_len: int, output_len: int, batch_size: int
+) -> Speeds:
+    start_tokens = 0 if engine.stage.info.decoder_start_id is None else 1
+    needed = start_tokens + max(input_len + 1, _STREAM_PROMPT_TOKENS + output_len)
     if needed > (context := engine.stage.info.max_model_len):
         raise ConfigError(
             f"The benchmark needs a context of {needed} tokens, but the model's is {context}. "
             "Lower --input-len or --output-len."
         )
-    _time_prompt(engine, input_len)  # the first pass also pays for touching fresh memory
+    make = partial(_random_request, engine, adapter)
+    _time_prompt(engine, make, input_len)  # the first pass also pays for touching fresh memory
     prompts, singles, batches = [], [], []
     for _ in range(_ROUNDS):
-        prompts.append(_time_prompt(engine, input_len))
-        singles.append(_time_streams(engine, 1, output_len))
-        batches.append(_time_streams(engine, batch_size, output_len))
+        prompts.append(_time_prompt(engine, make, input_len))
+        singles.append(_time_streams(engine, make, 1, output_len))
+        batches.append(_time_streams(engine, make, batch_size, output_len))
     return Speeds(
         prompt_tok_s=statistics.median(prompts),
         single_tok_s=statistics.median(speed for speed, _ in singles),
@@ -54,16 +62,16 @@ def measure_speeds(engine: LocalEngine, input_len: int, output_len: int, batch_s
     )
 
 
-def _time_prompt(engine: LocalEngine, length: int) -> float:
-    requests = [_random_request(engine, length, 1)]
+def _time_prompt(engine: LocalEngine, make: _Make, length: int) -> float:
+    requests = [make(length, 1)]
     start_s = time.perf_counter()
     engine.run(requests)
     return length / (_mark(engine, requests).at_s - start_s)
 
 
-def _time_streams(engine: LocalEngine, count: int, length: int) -> tuple[float, float]:
+def _time_streams(engine: LocalEngine, make: _Make, count: int, length: int) -> tuple[float, float]:
     """Returns tokens a second and Python's share, counted from when the last prompt was read."""
-    requests = [_random_request(engine, _STREAM_PROMPT_TOKENS, length) for _ in range(count)]
+    requests = [make(_STREAM_PROMPT_TOKENS, length) for _ in range(count)]
     start = None
     for _ in engine.steps(requests):
         if start is None and all(request.record.choices[0].token_ids for request in requests):
@@ -74,11 +82,13 @@ def _time_streams(engine: LocalEngine, count: int, length: int) -> tuple[float, 
     return (end.tokens - start.tokens) / (end.at_s - start.at_s), python_share
 
 
-def _random_request(engine: LocalEngine, input_len: int, output_len: int) -> OpenRequest:
+def _random_request(
+    engine: LocalEngine, adapter: str | None, input_len: int, output_len: int
+) -> OpenRequest:
     # Random, so that no part of it is in the prefix cache.
     prompt = RawPrompt(random.choices(range(engine.stage.info.vocab_size), k=input_len))
     params = SamplingParams(temperature=0, max_tokens=output_len, ignore_eos=True)
-    return engine.intake.open("bench", prompt, params)
+    return engine.intake.open("bench", prompt, params, adapter=engine.intake.adapters.find(adapter))
 
 
 def _mark(engine: LocalEngine, requests: list[OpenRequest]) -> _Mark:

@@ -1,6 +1,7 @@
 """Runs many clients' requests on a stage in another process, from one event loop."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Iterator
 from typing import Protocol, Self
 
@@ -8,8 +9,11 @@ from stretto.engine.request import Request, StepResult
 from stretto.errors import EngineError
 from stretto.front.intake import Intake
 from stretto.front.open_request import OpenRequest
+from stretto.outputs import RequestStatus
 from stretto.params import RequestOutputKind
 from stretto.stages.stage import StageStats
+
+logger = logging.getLogger("stretto")
 
 
 class StageLink(Protocol):
@@ -41,6 +45,7 @@ class Submission:
         # These two remember a call that came while the prompts were still being tokenised.
         self.paused = False
         self.cancelled = False
+        self.expiry: asyncio.TimerHandle | None = None  # set while it is paused
         self._cancel = cancel
         self._changed = asyncio.Event()
 
@@ -53,6 +58,13 @@ class Submission:
     @property
     def finished(self) -> bool:
         return all(request.record.finished for request in self.requests)
+
+    @property
+    def status(self) -> RequestStatus | None:
+        """That of its first open request, or `None` if all have ended."""
+        if not self.requests:
+            return RequestStatus.PAUSED if self.paused else RequestStatus.QUEUED
+        return next((request.record.status for _, request in _unfinished(self)), None)
 
     async def changed(self) -> None:
         """Waits for news. It gathers in the records, so a slow reader costs no queue."""
@@ -69,10 +81,11 @@ class Submission:
 class AsyncEngine:
     """Routes each update to the submission that waits for it."""
 
-    def __init__(self, stage: StageLink, intake: Intake) -> None:
+    def __init__(self, stage: StageLink, intake: Intake, pause_timeout_s: float) -> None:
         self.intake = intake
         self.failure: str | None = None  # why it takes no more requests
         self._stage = stage
+        self._pause_timeout_s = pause_timeout_s
         self._submissions: set[Submission] = set()
         self._in_stage: dict[str, tuple[OpenRequest, Submission]] = {}
 
@@ -95,6 +108,10 @@ class AsyncEngine:
             self._cancel(submission)
             raise
         return submission
+
+    def status(self, client_id: str) -> RequestStatus | None:
+        """`None` if no open request has this id."""
+        return next(filter(None, (each.status for each in self._named(client_id))), None)
 
     def abort(self, client_id: str) -> None:
         for submission in self._named(client_id):
@@ -132,6 +149,7 @@ class AsyncEngine:
     def _cancel(self, submission: Submission) -> None:
         submission.cancelled = True
         self._submissions.discard(submission)
+        _stop_expiry(submission)
         for request_id, request in _unfinished(submission):
             if self._in_stage.pop(request_id, None):
                 self._stage.abort(request_id)
@@ -140,12 +158,26 @@ class AsyncEngine:
 
     def _set_paused(self, submission: Submission, paused: bool) -> None:
         submission.paused = paused
+        if not paused:
+            _stop_expiry(submission)
+        elif submission.expiry is None:
+            loop = asyncio.get_running_loop()
+            submission.expiry = loop.call_later(self._pause_timeout_s, self._expire, submission)
         for request_id, request in _unfinished(submission):
             if request.record.paused != paused:
                 request.record.paused = paused
                 (self._stage.pause if paused else self._stage.resume)(request_id)
                 if paused and _is_streamed(request):
                     submission.notify()
+
+    def _expire(self, submission: Submission) -> None:
+        if submission.status is not None:  # it may have ended in the step that was in flight
+            logger.warning(
+                "Request %.200r is cancelled: it was left paused past pause_timeout (%g s).",
+                submission.client_id,
+                self._pause_timeout_s,
+            )
+            self._cancel(submission)
 
     def _named(self, client_id: str) -> list[Submission]:
         return [each for each in self._submissions if each.client_id == client_id]
@@ -167,6 +199,12 @@ class AsyncEngine:
             request.end(self.failure)
             submission.notify()
         self._in_stage.clear()
+
+
+def _stop_expiry(submission: Submission) -> None:
+    if submission.expiry is not None:
+        submission.expiry.cancel()
+        submission.expiry = None
 
 
 def _unfinished(submission: Submission) -> Iterator[tuple[str, OpenRequest]]:

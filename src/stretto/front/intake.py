@@ -4,11 +4,12 @@ import dataclasses
 import secrets
 import time
 import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
 
-from stretto.engine.request import Request
+from stretto.engine.request import AdapterSource, Request
 from stretto.errors import RequestError
+from stretto.front.adapters import Adapters
 from stretto.front.codec import Codec
 from stretto.front.open_request import OpenRequest
 from stretto.front.prompts import ChatPrompt, RawPrompt
@@ -28,13 +29,18 @@ def new_seed() -> int:
 
 
 class Intake:
-    """Changes nothing after it is made, so any thread may call it."""
+    """Any thread may call it."""
 
     def __init__(
-        self, codec: Codec, info: StageInfo, processors: Sequence[type[LogitsProcessor]] = ()
+        self,
+        codec: Codec,
+        info: StageInfo,
+        processors: Sequence[type[LogitsProcessor]] = (),
+        lora: Mapping[str, str] | None = None,
     ) -> None:
         self.codec = codec
         self.info = info
+        self.adapters = Adapters(info.adaptable, lora or {})
         self._processors = processors
 
     def open(
@@ -43,6 +49,7 @@ class Intake:
         prompt: RawPrompt | ChatPrompt,
         params: SamplingParams | None = None,
         priority: int = 0,
+        adapter: AdapterSource | None = None,
     ) -> OpenRequest:
         """Raises `RequestError` if the request cannot be honoured."""
         arrived_at_s = time.monotonic()
@@ -51,7 +58,14 @@ class Intake:
         _check_options(params, priority, prompt.cache_salt)
         encoded = self.codec.encode(prompt)
         field = "messages" if isinstance(prompt, ChatPrompt) else "prompt"
-        room = self._check_prompt(encoded.token_ids, params, field)
+        if not encoded.token_ids:
+            raise RequestError(f"{field} is empty. Give at least one token to continue.", field)
+        encoder_ids, prompt_ids = [], encoded.token_ids
+        if self.info.decoder_start_id is not None:
+            _check_encoder_input(prompt, params)
+            encoder_ids, prompt_ids = encoded.token_ids, [self.info.decoder_start_id]
+        self._check_vocabulary(field, encoded.token_ids)
+        room = self._room(len(encoder_ids) + len(prompt_ids), params, field)
         self._check_vocabulary("logit_bias", params.logit_bias)
         self._check_vocabulary("allowed_token_ids", params.allowed_token_ids)
         self._check_vocabulary("stop_token_ids", params.stop_token_ids)
@@ -61,32 +75,31 @@ class Intake:
         self._ask_processors(params)
         request = Request(
             request_id=uuid.uuid4().hex,  # never the client's, which two requests may share
-            prompt_token_ids=encoded.token_ids,
+            prompt_token_ids=prompt_ids,
             params=params,
             priority=priority,
             bad_word_ids=bad_word_ids,
             cache_salt=prompt.cache_salt,
+            adapter=adapter,
+            encoder_token_ids=encoder_ids,
         )
         record = RequestRecord(
             request=request,
             client_id=client_id,
             prompt=encoded.text,
-            continues_prompt=encoded.is_continued,
+            continues_prompt=encoded.is_continued and not encoder_ids,
             arrived_at_s=arrived_at_s,
             choices=[ChoiceRecord() for _ in range(params.n)],
         )
         return OpenRequest(record, self.codec)
 
-    def _check_prompt(self, token_ids: list[int], params: SamplingParams, field: str) -> int:
+    def _room(self, input_tokens: int, params: SamplingParams, field: str) -> int:
         """Returns how many tokens of the context are left for the answer."""
-        if not token_ids:
-            raise RequestError(f"{field} is empty. Give at least one token to continue.", field)
-        self._check_vocabulary(field, token_ids)
-        room = self.info.max_model_len - len(token_ids)
+        room = self.info.max_model_len - input_tokens
         if room < (0 if params.max_tokens == 0 else 1):
             raise RequestError(
                 f"This model's maximum context length is {self.info.max_model_len} tokens, for "
-                f"prompt and answer together, but the prompt has {len(token_ids)} tokens. "
+                f"prompt and answer together, but the prompt has {input_tokens} tokens. "
                 f"Shorten the {field}.",
                 field,
                 code="context_length_exceeded",
@@ -147,6 +160,21 @@ def _check_options(params: object, priority: object, cache_salt: object) -> None
         isinstance(cache_salt, str) and well_formed(cache_salt) == cache_salt
     ):
         raise RequestError(f"cache_salt must be text, but is {cache_salt!r:.80}.", "cache_salt")
+
+
+def _check_encoder_input(prompt: RawPrompt | ChatPrompt, params: SamplingParams) -> None:
+    if params.prompt_logprobs is not None:
+        raise RequestError(
+            f"prompt_logprobs is {params.prompt_logprobs}, but an encoder-decoder model does not "
+            "predict its prompt. Leave it out.",
+            "prompt_logprobs",
+        )
+    if isinstance(prompt, ChatPrompt) and prompt.continue_final_message:
+        raise RequestError(
+            "continue_final_message is true, but an encoder-decoder model always begins a new "
+            "text. Leave it out.",
+            "continue_final_message",
+        )
 
 
 def _check_a_token_is_left(params: SamplingParams, bad_word_ids: list[list[int]]) -> None:

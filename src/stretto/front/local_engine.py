@@ -4,6 +4,7 @@ import signal
 import threading
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Self
 
 from stretto.config import EngineConfig
@@ -11,6 +12,7 @@ from stretto.errors import EngineError
 from stretto.front.codec import Codec
 from stretto.front.intake import Intake
 from stretto.front.open_request import OpenRequest
+from stretto.loading.adapter import require_adapter_files
 from stretto.loading.hub import resolve_model
 from stretto.loading.model import check_architecture
 from stretto.sampling.registry import load_processor_classes
@@ -31,10 +33,12 @@ class LocalEngine:
     def load(cls, config: EngineConfig) -> Self:
         # The weights come last, so that any smaller mistake shows without a wait.
         processors = load_processor_classes(config.logits_processors)
+        for adapter in config.lora.values():
+            require_adapter_files(Path(adapter))
         folder = resolve_model(config.model, config.revision, check=check_architecture)
         codec = Codec.load(folder, config)
         stage = GenerateStage(folder, config, Host(config))
-        return cls(stage, Intake(codec, stage.info, processors))
+        return cls(stage, Intake(codec, stage.info, processors, config.lora))
 
     def run(self, requests: Sequence[OpenRequest]) -> None:
         """Returns when all of the requests have ended."""

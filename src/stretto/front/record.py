@@ -80,7 +80,7 @@ class RequestRecord:
             decode_ms=_ms_between(first_at_s, last_at_s),
             itl_avg_ms=1000 * gaps_s / gaps if gaps else None,
             e2e_ms=1000 * ((self.ended_at_s or time.monotonic()) - self.arrived_at_s),
-            input_tokens=len(self.request.prompt_token_ids),
+            input_tokens=len(self.request.encoder_token_ids) + len(self.request.prompt_token_ids),
             prefill_tokens=sum(choice.prefill_tokens for choice in self.choices),
             # The other choices find choice 0's prompt in the cache, which says nothing new.
             cached_tokens=self.choices[0].cached_tokens,

@@ -112,4 +112,5 @@ def _describe(
         num_cached_tokens=metrics.cached_tokens,
         seed=record.seed,
         error=record.error,
+        encoder_prompt_token_ids=record.request.encoder_token_ids or None,
     )

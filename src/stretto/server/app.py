@@ -3,7 +3,7 @@
 from fastapi import Depends, FastAPI
 
 from stretto.server.errors import ERROR_HANDLERS
-from stretto.server.routes import chat, completions, health, models
+from stretto.server.routes import adapters, chat, completions, health, models, requests
 from stretto.server.service import Service, require_key
 from stretto.version import __version__
 
@@ -14,6 +14,9 @@ def build_app(service: Service) -> FastAPI:
     )
     app.state.service = service
     app.include_router(health.router)
-    for family in (chat, completions, models):
+    families = [chat, completions, models, requests]
+    if service.lora_dir is not None:
+        families.append(adapters)
+    for family in families:
         app.include_router(family.router, dependencies=[Depends(require_key)])
     return app

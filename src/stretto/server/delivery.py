@@ -2,6 +2,7 @@
 
 import asyncio
 from typing import Any, Protocol
+from urllib.parse import quote
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -49,6 +50,9 @@ class Delivery(Response):
         self._reply = reply
         self._stream = stream
         self._is_quiet = True
+        # Headers leave before the first token, so a client can pause a request that has none yet.
+        # An early chunk would do that too, but load testers would time it as the first token.
+        self._id_header = (b"x-request-id", quote(submission.client_id).encode())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._submission:
@@ -58,6 +62,7 @@ class Delivery(Response):
                     await self._send_events(send)
                 else:
                     response = await self._whole()
+                    response.raw_headers.append(self._id_header)
                     await response(scope, receive, send)
             finally:
                 watcher.cancel()
@@ -71,7 +76,8 @@ class Delivery(Response):
                 return JSONResponse(self._reply.whole())
 
     async def _send_events(self, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        headers = [*_STREAM_HEADERS, self._id_header]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         heart = asyncio.create_task(self._beat(send))
         try:
             # Runs once for each token, on the model's cores: no task, no timer, and one write.

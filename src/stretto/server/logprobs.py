@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from stretto.engine.request import TokenScore
+from stretto.front.record import RequestRecord
+from stretto.text.stream import TextStream
 from stretto.text.tokenizer import Tokenizer
 
 _LOWEST = -9999.0  # JSON has no infinity, and this is OpenAI's stand-in
@@ -47,38 +49,48 @@ def prompt_logprobs(
 class CompletionLogprobs:
     """The shape of /v1/completions for one choice, whose text offsets run on across chunks."""
 
-    def __init__(self, tokenizer: Tokenizer, count: int, skip_special_tokens: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, count: int, record: RequestRecord) -> None:
         self._tokenizer = tokenizer
         self._count = count
-        self._unwritten = tokenizer.special_token_ids if skip_special_tokens else frozenset[int]()
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._output = TextStream(
+            tokenizer,
+            record.request.prompt_token_ids,
+            stop=[],
+            min_tokens=0,
+            skip_special_tokens=record.request.params.skip_special_tokens,
+            include_stop_str_in_output=False,
+            continues_prompt=record.continues_prompt,
+        )
         self._offset = 0
         self._columns = _empty_columns()
 
     def add_prompt(self, first_id: int, scores: Sequence[TokenScore], text: str) -> None:
-        self._add(first_id, None, None, is_written=True)  # nothing came before it to predict it
+        decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        spell = self._tokenizer.token_bytes
+        self._add(first_id, None, None, decode(spell(first_id)))  # nothing before it predicts it
         for score in scores:
-            self._add(score.token_id, score.logprob, self._top(score), is_written=True)
+            self._add(
+                score.token_id, score.logprob, self._top(score), decode(spell(score.token_id))
+            )
         self._offset = len(text)
 
     def add_output(self, scores: Sequence[TokenScore]) -> None:
         for score in scores:
-            is_written = score.token_id not in self._unwritten
-            self._add(score.token_id, score.logprob, self._top(score), is_written)
+            text = self._output.push(score.token_id)
+            self._add(score.token_id, score.logprob, self._top(score), text)
 
     def take(self) -> dict[str, list[Any]]:
         columns, self._columns = self._columns, _empty_columns()
         return columns
 
     def _add(
-        self, token_id: int, logprob: float | None, top: dict[str, float] | None, is_written: bool
+        self, token_id: int, logprob: float | None, top: dict[str, float] | None, text: str
     ) -> None:
         self._columns["tokens"].append(self._name(token_id))
         self._columns["token_logprobs"].append(None if logprob is None else max(_LOWEST, logprob))
         self._columns["top_logprobs"].append(top)
         self._columns["text_offset"].append(self._offset)
-        if is_written:
-            self._offset += len(self._decoder.decode(self._tokenizer.token_bytes(token_id)))
+        self._offset += len(text)
 
     def _top(self, score: TokenScore) -> dict[str, float]:
         """The likeliest tokens, and as at OpenAI the chosen one, even if it is not among them."""

@@ -1,5 +1,6 @@
 """What OpenAI's chat and completion replies share: the envelope, the events and the usage."""
 
+import hashlib
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -8,6 +9,7 @@ from typing import Any, ClassVar
 import msgspec
 from starlette.requests import Request
 
+from stretto.engine.request import AdapterSource
 from stretto.front.async_engine import AsyncEngine, Submission
 from stretto.server.errors import HTTPError
 from stretto.server.fields import GenerationBody
@@ -20,6 +22,13 @@ _DONE = b"data: [DONE]\n\n"
 def reply_id(prefix: str, request: Request, body: GenerationBody) -> str:
     """As in vLLM, the client may choose the part after the prefix."""
     return f"{prefix}-{body.request_id or request.headers.get('x-request-id') or uuid.uuid4().hex}"
+
+
+def _fingerprint(engine: AsyncEngine, adapter: AdapterSource | None) -> str:
+    own = engine.intake.info.system_fingerprint
+    if adapter is None:
+        return own
+    return "fp_" + hashlib.sha256((own + adapter.digest).encode()).hexdigest()[:16]
 
 
 class OpenAIReply(ABC):
@@ -41,7 +50,7 @@ class OpenAIReply(ABC):
             "object": self.CHUNK_OBJECT if body.stream else self.OBJECT,
             "created": int(time.time()),
             "model": model_name,
-            "system_fingerprint": engine.intake.info.system_fingerprint,
+            "system_fingerprint": _fingerprint(engine, self.requests[0].record.request.adapter),
             "seed": self.requests[0].record.seed,
         }
         # Encoded once and left open, so that a token costs only its own choice.

@@ -5,6 +5,7 @@ import gc
 import logging
 import socket
 from importlib import import_module
+from pathlib import Path
 
 from stretto.config import EngineConfig
 from stretto.errors import ConfigError
@@ -14,8 +15,17 @@ logger = logging.getLogger("stretto")
 
 
 def serve(
-    config: EngineConfig, host: str, port: int, model_name: str, api_key: str | None = None
+    config: EngineConfig,
+    host: str,
+    port: int,
+    model_name: str,
+    api_key: str | None = None,
+    lora_dir: Path | None = None,
 ) -> None:
+    if model_name in config.lora:
+        raise ConfigError(f"--lora gives the model's own name, {model_name!r}. Choose another.")
+    if lora_dir is not None and not lora_dir.is_dir():
+        raise ConfigError(f"--lora-dir {lora_dir} is not a folder. Create it, or name another.")
     with listen(host, port) as listener:
         # Importing the web libraries takes about as long as loading a small model.
         engine = start_engine(config, while_loading=lambda: import_module("stretto.server.http"))
@@ -23,7 +33,7 @@ def serve(
             from stretto.server.http import HTTPServer
             from stretto.server.service import Service
 
-            server = HTTPServer(Service(engine, model_name, api_key))
+            server = HTTPServer(Service(engine, model_name, api_key, lora_dir))
             gc.freeze()  # a collection that walked the libraries would stall every stream
             logger.info("Serving %s at %s/v1", model_name, _url(listener))
             server.run([listener])

@@ -1,37 +1,47 @@
-"""What every route needs to know: the model being served, and who may use it."""
+"""What every route needs to know: the models being served, and who may use it."""
 
 import secrets
 import time
-from dataclasses import dataclass, field
+from pathlib import Path
 
 from starlette.requests import Request
 
 from stretto.front.async_engine import AsyncEngine
 from stretto.server.errors import HTTPError
+from stretto.server.model import ServedModel
 
 
-@dataclass(frozen=True)
 class Service:
-    engine: AsyncEngine
-    model_name: str
-    api_key: str | None = field(default=None, repr=False)
-    created: int = field(default_factory=lambda: int(time.time()))
+    def __init__(
+        self,
+        engine: AsyncEngine,
+        model_name: str,
+        api_key: str | None = None,
+        lora_dir: Path | None = None,
+    ) -> None:
+        self.engine = engine
+        self.model_name = model_name
+        self.api_key = api_key
+        self.lora_dir = lora_dir
+        self.created = int(time.time())
+        folders = {model_name: None, **engine.intake.adapters.named}
+        self.models = {name: ServedModel(name, folder) for name, folder in folders.items()}
 
     @staticmethod
     def of(request: Request) -> "Service":
         service: Service = request.app.state.service
         return service
 
-    def engine_for(self, model: str | None) -> AsyncEngine:
-        """A request that names no model gets the only one."""
-        if model and model != self.model_name:
-            raise HTTPError(
-                404,
-                f"The model {model!r:.200} is not served here. Known models: {self.model_name}.",
-                param="model",
-                code="model_not_found",
-            )
-        return self.engine
+    def model(self, name: str | None, field: str = "model") -> ServedModel:
+        """A request that names no model gets the model itself, with no adapter."""
+        if model := self.models.get(name or self.model_name):
+            return model
+        raise HTTPError(
+            404,
+            f"The model {name!r:.200} is not served here. Known models: {', '.join(self.models)}.",
+            param=field,
+            code="model_not_found",
+        )
 
 
 async def require_key(request: Request) -> None:

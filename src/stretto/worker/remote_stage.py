@@ -29,7 +29,8 @@ class RemoteStage:
         self._stats_waiters: deque[asyncio.Future[StageStats]] = deque()
         worker.listeners[name] = self
         processors = [importable_name(processor) for processor in config.logits_processors]
-        config = dataclasses.replace(config, logits_processors=processors)
+        # Adapters' names stay in the front: a request brings the folder that it needs.
+        config = dataclasses.replace(config, logits_processors=processors, lora={})
         worker.send(messages.Load(name, str(folder), config))
 
     def wait_loaded(self) -> StageInfo:

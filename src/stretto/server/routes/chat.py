@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 
 from stretto.errors import RequestError
 from stretto.front.async_engine import AsyncEngine, Submission
-from stretto.front.open_request import Piece
+from stretto.front.open_request import OpenRequest, Piece
 from stretto.front.prompts import ChatPrompt
 from stretto.params import MAX_LOGPROBS, SamplingParams
 from stretto.server.delivery import Delivery
@@ -35,7 +35,7 @@ async def create_chat_completion(request: Request) -> Response:
     service = Service.of(request)
     fields = read_fields(await request.body())
     body = read_body(fields, ChatBody)
-    engine = service.engine_for(body.model)
+    engine, model = service.engine, service.model(body.model)
     params = _read_params(fields, body)
     chat = ChatPrompt(
         body.messages,
@@ -45,10 +45,13 @@ async def create_chat_completion(request: Request) -> Response:
         chat_template_kwargs=body.chat_template_kwargs,
     )
     client_id = reply_id("chatcmpl", request, body)
-    submission = await engine.submit(
-        client_id, lambda: [engine.intake.open(client_id, chat, params, body.priority)]
-    )
-    reply = ChatReply(engine, submission, service.model_name, body)
+
+    def prepare() -> list[OpenRequest]:
+        adapter = model.source(engine.intake.adapters)
+        return [engine.intake.open(client_id, chat, params, body.priority, adapter)]
+
+    submission = await engine.submit(client_id, prepare)
+    reply = ChatReply(engine, submission, model.name, body)
     return Delivery(engine, submission, reply, body.stream)
 
 

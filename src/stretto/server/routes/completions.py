@@ -18,7 +18,7 @@ from stretto.server.fields import Fields, GenerationBody, read_body, read_fields
 from stretto.server.logprobs import CompletionLogprobs, prompt_logprobs
 from stretto.server.reply import OpenAIReply, reply_id
 from stretto.server.service import Service
-from stretto.server.unsupported import refuse_unsupported
+from stretto.server.unsupported import refuse_unsupported, unsupported
 
 router = APIRouter()
 
@@ -38,19 +38,24 @@ async def create_completion(request: Request) -> Response:
     service = Service.of(request)
     fields = read_fields(await request.body())
     body = read_body(fields, CompletionBody)
-    engine = service.engine_for(body.model)
+    engine, model = service.engine, service.model(body.model)
+    if body.echo and engine.intake.info.decoder_start_id is not None:
+        raise unsupported("echo", True, "an encoder-decoder model does not continue its prompt")
     params = _read_params(fields, body)
     client_id = reply_id("cmpl", request, body)
 
     def prepare() -> list[OpenRequest]:
         seed = new_seed() if params.seed is None else params.seed
+        adapter = model.source(engine.intake.adapters)
         return [
-            engine.intake.open(client_id, prompt, _seeded(params, seed, index), body.priority)
+            engine.intake.open(
+                client_id, prompt, _seeded(params, seed, index), body.priority, adapter
+            )
             for index, prompt in enumerate(_read_prompts(body))
         ]
 
     submission = await engine.submit(client_id, prepare)
-    reply = CompletionReply(engine, submission, service.model_name, body)
+    reply = CompletionReply(engine, submission, model.name, body)
     return Delivery(engine, submission, reply, body.stream)
 
 
@@ -133,8 +138,7 @@ class CompletionReply(OpenAIReply):
         if self._body.echo:
             echoed = record.prompt or self.tokenizer.decode(token_ids, skip_special_tokens=False)
         if (count := self._body.logprobs) is not None:
-            skips = record.request.params.skip_special_tokens
-            self._logprobs[index] = CompletionLogprobs(self.tokenizer, count, skips)
+            self._logprobs[index] = CompletionLogprobs(self.tokenizer, count, record)
             if self._body.echo:
                 self._logprobs[index].add_prompt(token_ids[0], record.prompt_scores or [], echoed)
         return echoed

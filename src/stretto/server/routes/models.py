@@ -4,6 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from stretto.server.model import ServedModel
 from stretto.server.responses import JSONResponse
 from stretto.server.service import Service
 
@@ -13,21 +14,24 @@ router = APIRouter()
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
     service = Service.of(request)
-    return JSONResponse({"object": "list", "data": [_describe(service, service.model_name)]})
+    models = [_describe(service, model) for model in service.models.values()]
+    return JSONResponse({"object": "list", "data": models})
 
 
 @router.get("/v1/models/{model:path}")  # a hub id has a slash in it
 async def get_model(request: Request) -> Response:
-    if not (model := request.path_params["model"]):
+    if not (name := request.path_params["model"]):
         return await list_models(request)
-    return JSONResponse(_describe(Service.of(request), model))
+    service = Service.of(request)
+    return JSONResponse(_describe(service, service.model(name)))
 
 
-def _describe(service: Service, model: str) -> dict[str, Any]:
+def _describe(service: Service, model: ServedModel) -> dict[str, Any]:
     return {
-        "id": model,
+        "id": model.name,
         "object": "model",
         "created": service.created,
         "owned_by": "stretto",
-        "max_model_len": service.engine_for(model).intake.info.max_model_len,
+        "parent": None if model.adapter is None else service.model_name,
+        "max_model_len": service.engine.intake.info.max_model_len,
     }

@@ -1,0 +1,63 @@
+"""/v1/load_lora_adapter and /v1/unload_lora_adapter, with vLLM's bodies and replies."""
+
+import asyncio
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
+
+from stretto.errors import RequestError
+from stretto.server.fields import read_body, read_fields
+from stretto.server.model import ServedModel
+from stretto.server.service import Service
+
+router = APIRouter()
+
+_Text = Annotated[str, msgspec.Meta(min_length=1, max_length=4096)]
+
+
+class LoadBody(msgspec.Struct, frozen=True):
+    lora_name: _Text
+    lora_path: _Text
+    load_inplace: bool = False
+
+
+class UnloadBody(msgspec.Struct, frozen=True):
+    lora_name: _Text
+
+
+@router.post("/v1/load_lora_adapter")
+async def load_adapter(request: Request) -> Response:
+    service = Service.of(request)
+    body = read_body(read_fields(await request.body()), LoadBody)
+    _refuse_the_model_itself(service, body.lora_name)
+    model = ServedModel(body.lora_name, Path(body.lora_path), service.lora_dir)
+    await asyncio.to_thread(model.source, service.engine.intake.adapters, "lora_path")
+    if model.name in service.models and not body.load_inplace:
+        raise RequestError(
+            f"The adapter {model.name!r:.200} has already been loaded. Unload it first, or set "
+            "load_inplace to true.",
+            "lora_name",
+        )
+    service.models[model.name] = model
+    return PlainTextResponse(f"Success: LoRA adapter '{model.name}' added successfully.")
+
+
+@router.post("/v1/unload_lora_adapter")
+async def unload_adapter(request: Request) -> Response:
+    """Only the name goes. An open request carries its own adapter, and so it finishes."""
+    service = Service.of(request)
+    name = read_body(read_fields(await request.body()), UnloadBody).lora_name
+    _refuse_the_model_itself(service, name)
+    del service.models[service.model(name, "lora_name").name]
+    return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
+
+
+def _refuse_the_model_itself(service: Service, name: str) -> None:
+    if name == service.model_name:
+        raise RequestError(
+            f"lora_name is {name!r:.200}, which is the model itself. Give an adapter's name.",
+            "lora_name",
+        )
