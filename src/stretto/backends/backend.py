@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.backends.state import StateGroup
-from stretto.backends.weights import Matrix, Stored, Vector, WeightFormat
+from stretto.backends.weights import FloatFormat, LowRank, Matrix, Stored, Vector, WeightFormat
 from stretto.config import KVCacheDtype
 
 Array = Any  # the back end's own two-dimensional float32 array: numpy's or torch's
+Adapter = Any  # as the back end holds it
 NO_TOKEN = -1  # picked from a row that holds a NaN, or nothing above minus infinity
 
 
@@ -20,11 +21,16 @@ class Batch(NamedTuple):
     token_ids: list[int]
     starts: list[int]  # each sequence's first position in this step
     counts: list[int]  # and how many tokens it has here
-    tables: list[list[list[int]]]  # by sequence, then group: its blocks, in order
+    # By sequence, then group: its blocks in order, or its one slot. A block that has left the
+    # window may be anything, and a padding sequence has no slot.
+    tables: list[list[list[int]]]
+    encoder_lengths: Sequence[int] = ()  # by sequence
+    saves: Sequence[tuple[int, int, int]] = ()  # (group, row, slot): copy the state after that row
+    adapters: Sequence[Adapter | None] = ()  # by sequence
 
 
 class BlockStore(Protocol):
-    """The memory behind one group's blocks. A block costs nothing until it is written."""
+    """The memory behind one group's blocks or slots. One costs nothing until it is written."""
 
     @property
     def group(self) -> StateGroup: ...
@@ -37,6 +43,8 @@ class BlockStore(Protocol):
 
     def discard(self, block: int) -> None:
         """Gives the block's memory back. Its contents become undefined."""
+
+    def copy(self, source: int, destination: int) -> None: ...
 
 
 class Pass(Protocol):
@@ -60,6 +68,11 @@ class Backend(Protocol):
         """Stacks the parts' rows. With `gated`, they are the gate and up of a `GatedMLP`."""
 
     def vector(self, values: NDArray[np.float32]) -> Vector: ...
+
+    def adapter(self, parts: Sequence[LowRank], format: FloatFormat) -> Adapter:
+        """Takes f32 or f16. Passes apply it to the rows that a batch gives it, untraced."""
+
+    def adapter_bytes(self, parts: Sequence[LowRank], format: FloatFormat) -> int: ...
 
     def block_store(
         self, group: StateGroup, dtype: KVCacheDtype, most_bytes: int

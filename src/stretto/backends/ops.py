@@ -3,7 +3,18 @@
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
-from stretto.backends.weights import GatedMLP, Linear, Matrix, Norm, Rotary
+from stretto.backends.weights import (
+    MLP,
+    Conv,
+    DistanceBias,
+    Experts,
+    GatedMLP,
+    Linear,
+    Matrix,
+    Norm,
+    Rotary,
+    Scan,
+)
 
 T = TypeVar("T")
 
@@ -11,7 +22,7 @@ T = TypeVar("T")
 class Ops(Protocol[T]):
     """`T` is a flat `[tokens, width]` float32 batch, which a model passes on and never looks into.
 
-    The step's token ids, positions and block tables are the back end's business.
+    The step's token ids, positions, state and adapters are the back end's business.
     """
 
     def embed(self, table: Matrix) -> T:
@@ -19,14 +30,39 @@ class Ops(Protocol[T]):
 
     def linear(self, x: T, weights: Linear) -> T: ...
 
+    def mlp(self, x: T, weights: MLP) -> T: ...
+
     def gated_mlp(self, x: T, weights: GatedMLP) -> T: ...
+
+    def experts(self, x: T, weights: Experts) -> T: ...
 
     def norm(self, x: T, weights: Norm) -> T: ...
 
     def rope(self, x: T, rotary: Rotary) -> T: ...
 
-    def attention(self, q: T, k: T, v: T, *, layer: int, scale: float) -> T:
-        """Stores `k` and `v` in the layer's state, then attends causally to all that it holds."""
+    def attention(
+        self, q: T, k: T, v: T, *, layer: int, scale: float, bias: DistanceBias | None = None
+    ) -> T:
+        """Stores `k` and `v` in the layer's `Paged` state, then attends causally within it."""
+
+    def encoder_attention(
+        self, q: T, k: T, v: T, *, dim: int, scale: float, bias: DistanceBias | None = None
+    ) -> T:
+        """Each token attends to all of its sequence, which the batch holds whole."""
+
+    def remember(self, k: T, v: T, *, layer: int) -> None:
+        """In an encoder: stores `k` and `v` in the layer's `Cross` state."""
+
+    def cross_attention(self, q: T, *, layer: int, scale: float) -> T: ...
+
+    def conv(self, x: T, weights: Conv, *, layer: int) -> T: ...
+
+    def scan(self, x: T, dt: T, b: T, c: T, weights: Scan, *, layer: int) -> T: ...
+
+    def gate(self, x: T, gate: T) -> T:
+        """`x * silu(gate)`."""
+
+    def scale(self, x: T, factor: float) -> T: ...
 
     def add(self, a: T, b: T) -> T: ...
 

@@ -8,21 +8,40 @@ BLOCK_TOKENS = 16  # one native vector of positions
 
 @dataclass(frozen=True)
 class Paged:
-    """Keys and values for every position, in blocks."""
+    """Keys and values in blocks: of every position, or of the last `window`."""
+
+    heads: int
+    dim: int
+    window: int | None = None
+
+
+@dataclass(frozen=True)
+class Cross:
+    """Keys and values of the encoder's output, in blocks. They are written once."""
 
     heads: int
     dim: int
 
 
 @dataclass(frozen=True)
-class StateGroup:
-    """Layers with equal specs. They share a pool, and one block covers all of them."""
+class Recurrent:
+    """Float32 state of a fixed size, in one slot: that of `conv`, and then that of `scan`."""
 
-    spec: Paged
+    shapes: tuple[tuple[int, ...], tuple[int, ...]]
+
+
+StateSpec = Paged | Cross | Recurrent
+
+
+@dataclass(frozen=True)
+class StateGroup:
+    """Layers with equal specs. They share a pool, and one block or slot covers all of them."""
+
+    spec: StateSpec
     layers: tuple[int, ...]
 
 
-def group_layers(specs: Sequence[Paged]) -> list[StateGroup]:
+def group_layers(specs: Sequence[StateSpec]) -> list[StateGroup]:
     """Takes one spec a layer. Groups come in the order of their first layers."""
     return [
         StateGroup(spec, tuple(layer for layer, other in enumerate(specs) if other == spec))

@@ -10,6 +10,8 @@ FloatFormat = Literal["f32", "f16", "bf16"]
 # A quantised format holds that many bits a weight, and a float16 scale for each 32 inputs.
 WeightFormat = FloatFormat | Literal["q8", "q6", "q4"]
 
+Activation = Literal["silu", "gelu", "relu"]  # gelu in its tanh form
+
 Vector = Any  # float32, in the back end's own memory
 
 
@@ -47,19 +49,39 @@ class Linear:
 
 
 @dataclass(frozen=True, eq=False)
+class MLP:
+    """`down(activation(up(x)))`."""
+
+    up: Linear
+    down: Linear
+    activation: Activation
+
+
+@dataclass(frozen=True, eq=False)
 class GatedMLP:
-    """`down(silu(gate(x)) * up(x))`. The gate's rows, and its bias, come before those of up."""
+    """`down(activation(gate(x)) * up(x))`. The gate's rows and bias come before those of up."""
 
     gate_up: Linear
     down: Linear
+    activation: Activation = "silu"
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """The `top_k` experts by the router's logits, weighed by the softmax of those. No biases."""
+
+    router: Linear
+    experts: tuple[GatedMLP, ...]
+    top_k: int
 
 
 @dataclass(frozen=True, eq=False)
 class Norm:
-    """Root-mean-square normalisation of each run of `len(weight)` columns."""
+    """Root-mean-square normalisation of each `run` of columns, by default as many as the weight."""
 
-    weight: Vector
+    weight: Vector  # as wide as one run, or as all of them
     eps: float
+    run: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,3 +90,46 @@ class Rotary:
 
     frequencies: Vector
     magnitude: float  # multiplies the cosines and sines
+
+
+@dataclass(frozen=True, eq=False)
+class DistanceBias:
+    """Added to attention scores, by the key's position less the query's, held to `±reach`."""
+
+    table: Vector  # [heads, 2 * reach + 1], flat
+    reach: int
+
+
+@dataclass(frozen=True, eq=False)
+class Conv:
+    """A causal convolution of each channel, and then silu. Its state is `[taps - 1, channels]`."""
+
+    weights: Vector  # [taps, channels], flat; the last tap meets the present token
+    bias: Vector
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """A selective scan. Its state is `[groups, size, channels of a group]`.
+
+    With `step = clamp(softplus(dt + dt_bias))`, each token does
+    `state = state * exp(step * a) + step * x * b`, and gives `sum(state * c) + d * x`.
+    The channels of a head share `dt` and the constants, and those of a group share `b` and `c`.
+    """
+
+    a: Vector  # [heads], or [heads, size] flat
+    d: Vector
+    dt_bias: Vector
+    groups: int
+    step_limits: tuple[float, float]
+
+
+@dataclass(frozen=True, eq=False)
+class LowRank:
+    """An adapter's part for one module: `scale * b @ a` is added from the row `first_output`."""
+
+    matrix: Matrix
+    first_output: int
+    a: Stored  # [rank, inputs]
+    b: Stored  # [outputs, rank]
+    scale: float

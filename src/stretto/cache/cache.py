@@ -1,125 +1,191 @@
 """All of a model's state behind two questions: does it fit, and what can be skipped?"""
 
-import hashlib
-from array import array
+from bisect import bisect_right
+from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from stretto.backends.backend import BlockStore
-from stretto.backends.state import BLOCK_TOKENS
+from stretto.backends.backend import Array, BlockStore
+from stretto.backends.state import BLOCK_TOKENS, Cross, Paged, Recurrent
+from stretto.cache.adapters import AdapterClaim, CachedAdapter
+from stretto.cache.chain import Chain, block_ends, blocks_for, link
+from stretto.cache.claim import Claim, PoolClaim
+from stretto.cache.cross import CrossClaim
 from stretto.cache.ledger import Ledger
-from stretto.cache.paged import PagedState, blocks_for
+from stretto.cache.paged import PagedClaim, WindowClaim
 from stretto.cache.pool import BlockPool
+from stretto.cache.recurrent import Save, SlotClaim
+
+_MOST_SEEN_BLOCKS = 2**15
 
 
 @dataclass(eq=False, slots=True)
 class Holding:
-    """One sequence's part of the cache. Its tokens and names outlast a pause; the rest does not."""
+    """One sequence's part of the cache. Its chain outlasts a pause; the rest does not."""
 
-    token_ids: list[int]  # the sequence's live list
-    root: bytes  # what the first block's name is chained to
-    tables: list[list[int]]  # by group
-    names: list[bytes] = field(default_factory=list)  # of its full blocks, made on demand
-    published_blocks: int = 0
-    held_tokens: int = 0  # what the tables have room for
-    reserved_tokens: int = 0  # what they may grow to without asking
-
-    def names_up_to(self, tokens: int) -> list[bytes]:
-        """Each name is a hash of everything that its block's contents depend on."""
-        for index in range(len(self.names), tokens // BLOCK_TOKENS):
-            block = array("I", self.token_ids[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS])
-            parent = self.names[-1] if self.names else self.root
-            self.names.append(hashlib.sha256(parent + block.tobytes()).digest())
-        return self.names[: tokens // BLOCK_TOKENS]
+    chain: Chain
+    claims: list[Claim]  # one for each group, and then any adapter's
+    tables: list[list[int]]  # by group; the claims' live lists
+    saves: list[Save]
+    adapter: CachedAdapter | None
+    computed: int = 0  # positions whose state has landed
+    planned: int = 0  # the same, once its steps in flight have landed
+    reserved_tokens: int = 0  # what it may grow to without asking
+    activations: Array | None = None  # between two pieces of the encoder
 
 
 class Cache:
+    """A model with an encoder has `encoder_pieces` positions before the first, one for each piece.
+
+    `in_flight_tokens` is the most that one sequence can have in launched steps.
+    """
+
     def __init__(
-        self, stores: Sequence[BlockStore], ledger: Ledger, identity: str, *, share_prefixes: bool
+        self,
+        stores: Sequence[BlockStore],
+        ledger: Ledger,
+        identity: str,
+        *,
+        share_prefixes: bool,
+        in_flight_tokens: int,
+        encoder_pieces: int = 0,
     ) -> None:
-        self.groups = [PagedState(BlockPool(store, ledger)) for store in stores]
-        self._ledger = ledger
+        self.pools = [BlockPool(store, ledger) for store in stores]
+        self.ledger = ledger
+        self.encoder_pieces = encoder_pieces
         self._identity = identity
         self._share_prefixes = share_prefixes
+        self._in_flight_tokens = in_flight_tokens
+        # Names alone, kept longer than state is, to tell where a new prompt parts from old ones.
+        self._seen: OrderedDict[bytes, None] = OrderedDict()
 
-    def open(self, token_ids: list[int], salt: str | None) -> Holding:
-        root = hashlib.sha256(ascii((self._identity, salt)).encode()).digest()
-        return Holding(token_ids, root, [[] for _ in self.groups])
+    def open(
+        self,
+        token_ids: list[int],
+        salt: str | None,
+        *,
+        request_id: str = "",
+        encoder_token_ids: Sequence[int] = (),
+        adapter: CachedAdapter | None = None,
+    ) -> Holding:
+        # Without prefix caching, a request's choices still share their encoder's output.
+        scope = None if self._share_prefixes else request_id
+        origin = ascii((self._identity, salt, scope, adapter and adapter.digest))
+        chain, saves = Chain(link(origin.encode(), encoder_token_ids), token_ids), list[Save]()
+        groups = self._claim_groups(chain, len(encoder_token_ids), saves)
+        claims = [*groups, *([AdapterClaim(adapter, self.ledger)] if adapter else [])]
+        return Holding(chain, claims, [claim.table for claim in groups], saves, adapter)
 
-    def longest_sequence(self) -> int:
-        """The most tokens that one sequence can hold, with the whole budget to itself."""
-        return self._ledger.budget_bytes // self.bytes_for(BLOCK_TOKENS) * BLOCK_TOKENS
+    def bytes_for(self, tokens: int) -> int:
+        """The most that a sequence of this length needs, be it encoder's input or its own."""
+        claims = self._claim_groups(Chain(b"", []), tokens, [])
+        return sum(claim.bytes_to_reserve(tokens) for claim in claims)
 
-    def bytes_for(self, end: int, start: int = 0) -> int:
-        return sum(group.bytes_to_grow(start, end) for group in self.groups)
+    def longest_sequence(self, most_tokens: int, beside_bytes: int = 0) -> int:
+        """The most tokens, up to `most_tokens`, that one sequence can hold with no other."""
+        room = self.ledger.budget_bytes - beside_bytes
+        return bisect_right(range(1, most_tokens + 1), room, key=self.bytes_for)
 
     def cached_tokens(self, holding: Holding, limit: int) -> int:
-        """How many leading tokens, up to `limit`, need not be computed."""
-        if not self._share_prefixes:
-            return 0
-        names = holding.names_up_to(limit)
-        return min(group.resumable_blocks(names) for group in self.groups) * BLOCK_TOKENS
+        """The last position, up to `limit`, from which every kind of state could go on."""
+        position = limit - limit % BLOCK_TOKENS if self._share_prefixes else 0
+        while (lower := min(claim.resumable(position) for claim in holding.claims)) < position:
+            position = lower
+        return position
 
-    def will_publish(self, other: Holding, holding: Holding, cached: int, limit: int) -> bool:
-        """Whether `other` is about to compute the block that `holding` would begin with."""
-        index, end = cached // BLOCK_TOKENS, cached + BLOCK_TOKENS
-        return (
-            self._share_prefixes
-            and other.published_blocks <= index
-            and end <= min(limit, len(other.token_ids))
-            and other.names_up_to(end)[index] == holding.names[index]
-        )
+    def wait_for(self, other: Holding, holding: Holding, cached: int, limit: int) -> bool:
+        """Whether `other` is about to compute what `holding` would begin with.
+
+        If so, it is asked for a checkpoint where the two part.
+        """
+        if cached < 0:
+            return other.computed < 0 and other.chain.root == holding.chain.root
+        if not self._share_prefixes:
+            return False
+        shared = holding.chain.shared_tokens(other.chain, cached, limit)
+        if shared <= max(cached, other.computed):
+            return False
+        other.chain.marks.add(shared)
+        return True
+
+    def lacks_only_adapter(self, holding: Holding, cached: int, tokens: int) -> bool:
+        needs = [claim.bytes_to_admit(cached, tokens) for claim in holding.claims]
+        return sum(needs[: len(self.pools)]) <= self.ledger.room_bytes < sum(needs)
 
     def admit(self, holding: Holding, cached: int, tokens: int) -> bool:
         """Takes the cached prefix and reserves room for `tokens` in all, or does nothing."""
-        names = holding.names_up_to(cached)
-        needed = sum(group.bytes_to_resume(names) for group in self.groups)
-        if needed + self.bytes_for(tokens, cached) > self._ledger.room_bytes:
+        claims, chain = holding.claims, holding.chain
+        if sum(claim.bytes_to_admit(cached, tokens) for claim in claims) > self.ledger.room_bytes:
             return False
-        for group, table in zip(self.groups, holding.tables, strict=True):
-            group.resume(table, names)
-        holding.published_blocks = len(names)
-        holding.held_tokens = holding.reserved_tokens = cached
-        return self.reserve(holding, tokens)
+        for claim in claims:
+            claim.pin(cached)
+        self.reserve(holding, tokens)
+        for claim in claims:
+            claim.begin()
+        holding.computed = holding.planned = cached
+        ends = block_ends(0, len(chain.token_ids)) if self._seen else ()
+        parting = max((end for end in ends if chain.name_at(end) in self._seen), default=0)
+        chain.marks |= {cached, parting}
+        return True
 
     def reserve(self, holding: Holding, tokens: int) -> bool:
         """Makes sure that the sequence can grow to `tokens`, if there is room."""
         if tokens <= holding.reserved_tokens:
             return True
-        needed = self.bytes_for(tokens, holding.reserved_tokens)
-        if needed > self._ledger.room_bytes:
+        if sum(claim.bytes_to_reserve(tokens) for claim in holding.claims) > self.ledger.room_bytes:
             return False
-        self._ledger.promise(needed)
+        for claim in holding.claims:
+            claim.reserve(tokens)
         holding.reserved_tokens = blocks_for(tokens) * BLOCK_TOKENS
         return True
 
-    def grow(self, holding: Holding, tokens: int) -> None:
-        """Turns what was reserved into memory that a step can write."""
-        if tokens <= holding.held_tokens:
-            return
-        assert tokens <= holding.reserved_tokens
-        self._ledger.promise(-self.bytes_for(tokens, holding.held_tokens))
-        for group, table in zip(self.groups, holding.tables, strict=True):
-            group.grow(table, tokens)
-        holding.held_tokens = blocks_for(tokens) * BLOCK_TOKENS
+    def grow(self, holding: Holding, end: int) -> None:
+        """Turns what was reserved into memory that a step up to this position can write."""
+        assert end <= holding.reserved_tokens
+        for claim in holding.claims:
+            claim.grow(holding.planned, end)
+        holding.planned = end
 
-    def publish(self, holding: Holding, computed: int) -> None:
-        """Offers the blocks that a landed step has filled to later requests."""
-        if computed // BLOCK_TOKENS == holding.published_blocks or not self._share_prefixes:
+    def publish(self, holding: Holding, end: int) -> None:
+        """Offers the state that a landed step has made to later requests."""
+        start, holding.computed = holding.computed, end
+        if start // BLOCK_TOKENS == end // BLOCK_TOKENS:
             return
-        names = holding.names_up_to(computed)
-        for index in range(holding.published_blocks, len(names)):
-            for group, table in zip(self.groups, holding.tables, strict=True):
-                group.publish(table, index, names[index])
-        holding.published_blocks = len(names)
+        for claim in holding.claims:
+            claim.land(start, end)
+        for block_end in block_ends(max(start, 0), end) if self._share_prefixes else ():
+            name = holding.chain.name_at(block_end)
+            self._seen[name] = None
+            self._seen.move_to_end(name)
+            if len(self._seen) > _MOST_SEEN_BLOCKS:
+                self._seen.popitem(last=False)
 
     def release(self, holding: Holding) -> None:
         """Gives back everything at once. What was published stays for as long as there is room."""
-        self._ledger.promise(-self.bytes_for(holding.reserved_tokens, holding.held_tokens))
         # The tail goes idle first, and so is evicted first: it is no use without what precedes it.
-        for index in reversed(range(blocks_for(holding.held_tokens))):
-            for group, table in zip(self.groups, holding.tables, strict=True):
-                if index < holding.published_blocks:  # a twin that had the name may have let go
-                    group.publish(table, index, holding.names[index])
-                group.release_last(table)
-        holding.published_blocks = holding.held_tokens = holding.reserved_tokens = 0
+        for index in reversed(range(blocks_for(holding.planned))):
+            for claim in holding.claims:
+                claim.release_block(index)
+        for claim in holding.claims:
+            claim.release()
+        holding.computed = holding.planned = holding.reserved_tokens = 0
+        holding.activations = None
+
+    def _claim_groups(
+        self, chain: Chain, encoder_tokens: int, saves: list[Save]
+    ) -> list[PoolClaim]:
+        claims: list[PoolClaim] = []
+        shares = self._share_prefixes
+        for group, pool in enumerate(self.pools):
+            match pool.spec:
+                case Paged(window=int(window)):
+                    claims.append(
+                        WindowClaim(pool, chain, window, self._in_flight_tokens, publishes=shares)
+                    )
+                case Paged():
+                    claims.append(PagedClaim(pool, chain, publishes=shares))
+                case Recurrent():
+                    claims.append(SlotClaim(pool, chain, group, saves, publishes=shares))
+                case Cross():
+                    claims.append(CrossClaim(pool, chain, encoder_tokens, self.encoder_pieces))
+        return claims

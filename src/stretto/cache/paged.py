@@ -1,48 +1,107 @@
-"""How a sequence holds paged state: one block for each `BLOCK_TOKENS` positions, from the first."""
+"""Claims on the keys and values of a sequence's own positions: all of them, or a window."""
 
 from stretto.backends.state import BLOCK_TOKENS
+from stretto.cache.chain import Chain, block_ends, blocks_for
+from stretto.cache.claim import KeptClaim, RollingClaim
 from stretto.cache.pool import Block, BlockPool
 
+GONE = -1  # in a table, a block that has left the window
+_SPARSE_WINDOWS = 4  # a window's worth is kept in every so many
 
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
+
+class PagedClaim(KeptClaim):
+    _landed = 0
+
+    def quota(self, tokens: int) -> int:
+        return blocks_for(tokens)
+
+    def resumable(self, position: int) -> int:
+        return min(position, len(self.cached(position)) * BLOCK_TOKENS)
+
+    def cached(self, position: int) -> list[Block]:
+        return self.pool.find_run(map(self._chain.name_at, block_ends(0, position)))
+
+    def pin(self, position: int) -> None:
+        super().pin(position)
+        self._landed = position
+
+    def grow(self, start: int, end: int) -> None:
+        while len(self.table) * BLOCK_TOKENS < end:
+            self.table.append(self._take())
+
+    def land(self, start: int, end: int) -> None:
+        self._landed = end
+        for block_end in block_ends(max(start, 0), end):
+            self._publish(block_end // BLOCK_TOKENS - 1)
+
+    def release_block(self, index: int) -> None:
+        if index == len(self.table) - 1:
+            if index < self._landed // BLOCK_TOKENS:
+                self._publish(index)  # a twin that had the name may have let go
+            self.pool.give_back(self.table.pop())
+            self._reserved -= 1
+
+    def _publish(self, index: int) -> None:
+        if self._publishes:
+            self.pool.publish(self.table[index], self._chain.name_at((index + 1) * BLOCK_TOKENS))
 
 
-class PagedState:
-    """Works on one sequence's table of block ids at a time."""
+class WindowClaim(RollingClaim):
+    """A checkpoint is the window's blocks before a position. Other blocks are evicted first."""
 
-    def __init__(self, pool: BlockPool) -> None:
-        self.pool = pool
+    def __init__(
+        self, pool: BlockPool, chain: Chain, window: int, in_flight_tokens: int, *, publishes: bool
+    ) -> None:
+        super().__init__(pool, chain, publishes=publishes)
+        self._window = window
+        self._most_blocks = blocks_for(window + in_flight_tokens) + 2  # each end may straddle
+        self._first = 0  # the first block that it still holds
 
-    def resumable_blocks(self, names: list[bytes]) -> int:
-        """How many of these leading blocks a sequence could skip."""
-        return len(self._cached(names))
+    def quota(self, tokens: int) -> int:
+        return min(blocks_for(tokens), self._most_blocks)
 
-    def bytes_to_resume(self, names: list[bytes]) -> int:
-        """Blocks that another sequence holds are paid for already."""
-        return sum(block.nbytes for block in self._cached(names) if block.holders == 0)
+    def resumable(self, position: int) -> int:
+        best, run_start = min(position, 0), 0
+        for end in block_ends(0, position):
+            if self.pool.find(self._chain.name_at(end)) is None:
+                run_start = end // BLOCK_TOKENS
+            if run_start <= self._first_seen(end):
+                best = end
+        return best
 
-    def resume(self, table: list[int], names: list[bytes]) -> None:
-        table += map(self.pool.share, self._cached(names))
+    def cached(self, position: int) -> list[Block]:
+        ends = block_ends(self._first_seen(position) * BLOCK_TOKENS, position)
+        return self.pool.find_run(map(self._chain.name_at, ends))
 
-    def bytes_to_grow(self, start: int, end: int) -> int:
-        """What a sequence that has room for `start` tokens needs to reach `end`."""
-        return (blocks_for(end) - blocks_for(start)) * self.pool.block_bytes
+    def pin(self, position: int) -> None:
+        self._first = self._first_seen(position)
+        self.table += [GONE] * self._first
+        super().pin(position)
 
-    def grow(self, table: list[int], tokens: int) -> None:
-        while len(table) < blocks_for(tokens):
-            table.append(self.pool.take())
+    def grow(self, start: int, end: int) -> None:
+        while len(self.table) * BLOCK_TOKENS < end:
+            self.table.append(self._take())
 
-    def publish(self, table: list[int], index: int, name: bytes) -> None:
-        self.pool.publish(table[index], name)
+    def land(self, start: int, end: int) -> None:
+        for block_end in block_ends(max(start, 0), end):
+            if self._publishes:
+                block_id = self.table[block_end // BLOCK_TOKENS - 1]
+                self.pool.publish(block_id, self._chain.name_at(block_end))
+        # It keeps the window of its last full block, which is where a pause would resume.
+        while self._first < self._first_seen(end - end % BLOCK_TOKENS):
+            self._let_go(self.table[self._first], useful=self._is_checkpoint(self._first))
+            self.table[self._first] = GONE
+            self._first += 1
 
-    def release_last(self, table: list[int]) -> None:
-        self.pool.give_back(table.pop())
+    def release_block(self, index: int) -> None:
+        if self._first <= index < len(self.table):
+            self._let_go(self.table.pop())
 
-    def _cached(self, names: list[bytes]) -> list[Block]:
-        blocks = []
-        for name in names:
-            if (block := self.pool.find(name)) is None:
-                break
-            blocks.append(block)
-        return blocks
+    def _first_seen(self, position: int) -> int:
+        """The first block that the token at this position attends to."""
+        return max(0, position + 1 - self._window) // BLOCK_TOKENS
+
+    def _is_checkpoint(self, index: int) -> bool:
+        period = _SPARSE_WINDOWS * blocks_for(self._window)
+        marks = (*self._chain.marks, (index // period + 1) * period * BLOCK_TOKENS)
+        return any(self._first_seen(mark) <= index < mark // BLOCK_TOKENS for mark in marks)

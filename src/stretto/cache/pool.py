@@ -1,5 +1,6 @@
-"""The blocks of one group: who holds each, and the name under which a full one can be found."""
+"""The blocks or slots of one group: who holds each, and the name that finds a full one."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from stretto.backends.backend import BlockStore
@@ -25,10 +26,11 @@ class BlockPool:
     """A named block is never written again, which is what makes it safe to share."""
 
     def __init__(self, store: BlockStore, ledger: Ledger) -> None:
+        self.spec = store.group.spec
         self.block_bytes = store.block_bytes
         self.blocks: list[Block] = []  # by id; grows on use, so a quiet server stays small
         self._store = store
-        self._ledger = ledger
+        self.ledger = ledger
         self._named: dict[bytes, Block] = {}
         self._spare: dict[Block, None] = {}  # idle and nameless, but still in memory
         self._evicted: list[Block] = []
@@ -36,13 +38,32 @@ class BlockPool:
     def find(self, name: bytes) -> Block | None:
         return self._named.get(name)
 
+    def find_run(self, names: Iterable[bytes]) -> list[Block]:
+        """Stops at the first that is missing."""
+        blocks = []
+        for name in names:
+            if (block := self._named.get(name)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def copy_on_write(self, block_id: int) -> int:
+        """Trades a named block, which nobody else holds, for one that may be written."""
+        if self.ledger.room_bytes < self.block_bytes:  # for a copy, so the name has to go
+            self._forget(self.blocks[block_id])
+            return block_id
+        copy = self.take()
+        self._store.copy(block_id, copy)
+        self.give_back(block_id)
+        return copy
+
     def take(self) -> int:
         """Returns a block to write to. The ledger must have room for it."""
-        victim = next(iter(self._spare), None) or self._ledger.next_victim(self.block_bytes)
+        victim = next(iter(self._spare), None) or self.ledger.next_victim(self.block_bytes)
         if isinstance(victim, Block) and victim.pool is self:
             self._forget(victim)
             return self.share(victim)
-        self._ledger.charge(self.block_bytes)
+        self.ledger.charge(self.block_bytes)
         if self._evicted:
             block = self._evicted.pop()
         else:
@@ -54,17 +75,20 @@ class BlockPool:
 
     def share(self, block: Block) -> int:
         if block.holders == 0:
-            self._ledger.set_held(block)
+            self.ledger.set_held(block)
         block.holders += 1
         return block.id
 
-    def give_back(self, block_id: int) -> None:
+    def give_back(self, block_id: int, *, useful: bool = True) -> None:
+        """One that is not `useful` keeps its name, but is the next to be evicted."""
         block = self.blocks[block_id]
         block.holders -= 1
         if block.holders == 0:
-            self._ledger.set_idle(block)
+            self.ledger.set_idle(block)
             if block.name is None:
                 self._set_spare(block)
+            elif not useful:
+                self.ledger.set_useless(block)
 
     def publish(self, block_id: int, name: bytes) -> None:
         """Names a full block, unless a sequence holds one of that name already.
@@ -75,10 +99,14 @@ class BlockPool:
         if (twin := self._named.get(name)) is not None:
             if twin.holders:
                 return
-            self._forget(twin)
-            self._set_spare(twin)
+            self.unpublish(twin)
         self._named[name] = self.blocks[block_id]
         self.blocks[block_id].name = name
+
+    def unpublish(self, block: Block) -> None:
+        """Makes an idle block the next to be reused."""
+        self._forget(block)
+        self._set_spare(block)
 
     def evict(self, block: Block) -> None:
         self._forget(block)
@@ -87,7 +115,7 @@ class BlockPool:
 
     def _set_spare(self, block: Block) -> None:
         self._spare[block] = None
-        self._ledger.set_useless(block)
+        self.ledger.set_useless(block)
 
     def _forget(self, block: Block) -> None:
         if block.name is None:

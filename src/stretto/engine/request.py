@@ -45,13 +45,13 @@ class TokenScore(NamedTuple):
 
 
 class Update(NamedTuple):
-    """What one step did for one choice of a request. A step that only read a prompt sends none."""
+    """What one step did for one choice. Of steps that only read a prompt, the first sends one."""
 
     request_id: str
     choice: int
     token_ids: list[int]  # new ones; the last is the stop token if `finish_reason` is "stop"
     scores: list[TokenScore] | None  # one for each new token, if `logprobs` was asked for
-    # For prompt positions 1 and up, whole, in choice 0's first update.
+    # For prompt positions 1 and up, whole, with choice 0's first token.
     prompt_scores: list[TokenScore] | None
     finish_reason: FinishReason | None
     error: str | None

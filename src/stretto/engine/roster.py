@@ -34,14 +34,14 @@ class Roster:
         self._enqueue(sequence)
 
     def start(self, sequence: Sequence, cached: int) -> None:
-        """The cache has admitted it, with `cached` tokens already computed."""
+        """The cache has admitted it, and has its state up to the position `cached`."""
         self.waiting.remove(sequence)
         self.running.append(sequence)
         sequence.status = RequestStatus.PREFILL
-        sequence.computed = sequence.planned = cached
         if sequence.started_at_s is None:
             sequence.started_at_s = time.monotonic()
-            sequence.cached_tokens = cached
+            if cached >= 0:
+                sequence.cached_tokens = cached + len(sequence.request.encoder_token_ids)
 
     def pause(self, sequence: Sequence) -> None:
         """Takes a running sequence's memory: now, or when its last step lands."""
@@ -88,7 +88,6 @@ class Roster:
         self.running.remove(sequence)
         self._cache.release(sequence.holding)
         sequence.flagged = False
-        sequence.computed = sequence.planned = 0
         if not sequence.ended:
             sequence.status = RequestStatus.PAUSED
             sequence.pauses += 1

@@ -1,9 +1,12 @@
-"""Runs a plan on a back end: the decoder at launch, and the head and sampler for its result."""
+"""Runs a plan on a back end: the model at launch, and the head and sampler for its result."""
 
-from stretto.backends.backend import Array, Backend, Batch, Pass
+from stretto.backends.backend import Adapter, Array, Backend, Batch
+from stretto.engine.encoder import encode
 from stretto.engine.plan import Outcome, Outcomes, Plan, Span
 from stretto.engine.request import TokenScore
 from stretto.engine.sequence import Sequence
+from stretto.errors import ModelError
+from stretto.models.model import Passes
 from stretto.sampling.batch import Row
 from stretto.sampling.sampler import Sampler
 
@@ -13,45 +16,49 @@ _SCORED_ROWS = 64  # at a time, since a whole prompt's logits could take gigabyt
 class Step:
     """A launched plan. Ask for its result only after the step before it has landed."""
 
-    def __init__(self, runner: "Runner", plan: Plan, hidden: Array) -> None:
+    def __init__(self, runner: "Runner", plan: Plan) -> None:
         self.plan = plan
+        self.spans = [span for span in plan if span.end > 0]  # those that the decoder runs
+        self.hidden: Array = None
+        self.failures: Outcomes = {}
         self._runner = runner
-        self._hidden = hidden
         self._outcomes: Outcomes | None = None
 
     def result(self) -> Outcomes:
         if self._outcomes is None:
-            self._outcomes = self._runner.finish(self.plan, self._hidden)
+            self._outcomes = self._runner.finish(self.spans, self.hidden) | self.failures
         return self._outcomes
+
+    def adapter_of(self, sequence: Sequence) -> Adapter | None:
+        """If it cannot be loaded, the sequence runs without it and fails."""
+        adapter = sequence.holding.adapter
+        try:
+            return adapter and adapter.weights()
+        except ModelError as error:
+            self.failures[sequence] = Outcome(error=str(error))
+            return None
 
 
 class Runner:
-    def __init__(self, backend: Backend, decoder: Pass, head: Pass, sampler: Sampler) -> None:
+    def __init__(self, backend: Backend, passes: Passes, sampler: Sampler) -> None:
         self._backend = backend
-        self._decoder = decoder
-        self._head = head
+        self._encoder, self._decoder, self._head = passes
         self._sampler = sampler
 
     def launch(self, plan: Plan, previous: Step | None = None) -> Step:
         """`previous` is the step still in flight, which supplies tokens that have not landed."""
-        batch = Batch([], [], [], [])
-        for sequence, start, end, _ in plan:
-            batch.token_ids.extend(sequence.token_ids[start:end])
-            if end > len(sequence.token_ids):
-                assert previous is not None
-                # If the pick failed, any token will do: this span's result will be discarded.
-                batch.token_ids.append(previous.result()[sequence].token_id or 0)
-            batch.starts.append(start)
-            batch.counts.append(end - start)
-            batch.tables.append(sequence.holding.tables)
-        return Step(self, plan, self._decoder(batch))
+        step = Step(self, plan)
+        encode(self._encoder, plan, step.adapter_of)
+        if step.spans:
+            step.hidden = self._decoder(_describe(step, previous))
+        return step
 
-    def finish(self, plan: Plan, hidden: Array) -> Outcomes:
+    def finish(self, spans: Plan, hidden: Array) -> Outcomes:
         sampling: dict[Row, tuple[Sequence, int]] = {}  # with the index of its hidden state
         scores: dict[Sequence, list[TokenScore]] = {}
         offset = 0
-        for span in plan:
-            sequence, count = span.sequence, span.end - span.start
+        for span in spans:
+            sequence, count = span.sequence, span.end - max(span.start, 0)
             if not sequence.ended:
                 if span.samples:
                     sampling[sequence.row] = sequence, offset + count - 1
@@ -87,11 +94,32 @@ class Runner:
         if first is None:
             return []
         top, scores = request.params.prompt_logprobs or 0, list[TokenScore]()
-        last = min(span.end, len(request.prompt_token_ids) - 1)
+        origin, last = max(span.start, 0), min(span.end, len(request.prompt_token_ids) - 1)
         for start in range(first, last, _SCORED_ROWS):
             end = min(start + _SCORED_ROWS, last)
             targets = request.prompt_token_ids[start + 1 : end + 1]
-            logits = self._head(None, hidden[start - span.start : end - span.start])
+            logits = self._head(None, hidden[start - origin : end - origin])
             results = self._backend.score(logits, targets, [top] * len(targets))
             scores += (TokenScore(t, *result) for t, result in zip(targets, results, strict=True))
         return scores
+
+
+def _describe(step: Step, previous: Step | None) -> Batch:
+    token_ids: list[int] = []
+    starts, counts, tables, lengths, saves, adapters = [], [], [], [], [], []
+    for sequence, first, end, _ in step.spans:
+        start, holding = max(first, 0), sequence.holding
+        for group, position, slot in holding.saves:
+            if start < position <= end:
+                saves.append((group, len(token_ids) + position - start - 1, slot))
+        token_ids += sequence.token_ids[start:end]
+        if end > len(sequence.token_ids):
+            assert previous is not None
+            # If the pick failed, any token will do: this span's result will be discarded.
+            token_ids.append(previous.result()[sequence].token_id or 0)
+        starts.append(start)
+        counts.append(end - start)
+        tables.append(holding.tables)
+        lengths.append(len(sequence.request.encoder_token_ids))
+        adapters.append(step.adapter_of(sequence))
+    return Batch(token_ids, starts, counts, tables, lengths, saves, adapters)

@@ -2,6 +2,7 @@
 
 from itertools import count
 
+from stretto.cache.adapters import CachedAdapter
 from stretto.cache.cache import Cache
 from stretto.engine.budget import TokenBudget
 from stretto.engine.plan import Outcome, Outcomes, Plan, Span
@@ -25,9 +26,9 @@ class Scheduler:
         self._max_running = max_running
         self._arrivals = count()
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, adapter: CachedAdapter | None = None) -> None:
         for choice in range(request.params.n):
-            self.roster.add(Sequence(request, choice, next(self._arrivals), self._cache))
+            self.roster.add(Sequence(request, choice, next(self._arrivals), self._cache, adapter))
 
     def pause(self, request_id: str) -> None:
         for sequence in self.roster.find(request_id):
@@ -52,9 +53,10 @@ class Scheduler:
         plan = []
         for sequence in sorted(running, key=_decoding_first):
             tokens = min(sequence.gap, budget)
-            if tokens and sequence not in stalled:
-                plan.append(self._put_in_flight(sequence, tokens))
-                budget -= tokens
+            if tokens > 0 and sequence not in stalled:
+                span = self._put_in_flight(sequence, tokens)
+                plan.append(span)
+                budget -= sequence.work(span.start, span.end)
         return plan
 
     def land(self, plan: Plan, outcomes: Outcomes) -> list[Update]:
@@ -95,34 +97,38 @@ class Scheduler:
 
     def _admit(self, budget: int) -> None:
         """Starts waiting sequences in order, for as long as this step has tokens for them."""
-        running, waiting, held_back = self.roster.running, self.roster.waiting, 0
+        cache, running, waiting, held_back = (
+            self._cache,
+            self.roster.running,
+            self.roster.waiting,
+            0,
+        )
         while held_back < len(waiting):  # the live list, which whoever gives way joins in its place
             sequence = waiting[held_back]
             priority = sequence.request.priority
             if sum(s.gap for s in running if _decoding_first(s) <= (True, priority)) >= budget:
                 return
             holding, limit = sequence.holding, sequence.skippable
-            cached = self._cache.cached_tokens(holding, limit)
-            if any(self._cache.will_publish(s.holding, holding, cached, limit) for s in running):
+            cached, tokens = cache.cached_tokens(holding, limit), self._policy.horizon(sequence)
+            if any(cache.wait_for(s.holding, holding, cached, limit) for s in running):
                 held_back += 1
-                continue
-            while len(running) >= self._max_running or not self._cache.admit(
-                holding, cached, self._policy.horizon(sequence)
-            ):
-                if not self._pause_one(priority + 1):
+            elif len(running) < self._max_running and cache.admit(holding, cached, tokens):
+                self.roster.start(sequence, cached)
+            elif not self._pause_one(priority + 1):
+                if not cache.lacks_only_adapter(holding, cached, tokens):
                     return
-            self.roster.start(sequence, cached)
+                held_back += 1
 
     def _put_in_flight(self, sequence: Sequence, tokens: int) -> Span:
-        start, end = sequence.planned, sequence.planned + tokens
+        start, end = sequence.planned, sequence.reach(tokens)
         self._cache.grow(sequence.holding, end)
         samples = end == sequence.known and sequence.max_tokens > 0
         if sequence.status is RequestStatus.PREFILL:
-            sequence.prefill_tokens += tokens
+            encoded = len(sequence.request.encoder_token_ids) if start < 0 <= end else 0
+            sequence.prefill_tokens += max(end, 0) - max(start, 0) + encoded
         if samples:
             sequence.known += 1
             sequence.status = RequestStatus.DECODE
-        sequence.planned = end
         sequence.in_flight += 1
         return Span(sequence, start, end, samples)
 
@@ -131,7 +137,6 @@ class Scheduler:
         if outcome.error is not None:
             self.roster.end(sequence, RequestStatus.FAILED)
             return _report(sequence, Outcome(error=outcome.error), "error")
-        sequence.computed = span.end
         self._cache.publish(sequence.holding, span.end)
         if outcome.prompt_scores and sequence.prompt_scores is not None:
             sequence.prompt_scores += outcome.prompt_scores
@@ -140,7 +145,7 @@ class Scheduler:
         elif span.end == sequence.final_length:
             reason = "length"  # it asked for no tokens
         else:
-            return None
+            return None if sequence.announced else _report(sequence, outcome, None)
         if reason is not None:
             self.roster.end(sequence, RequestStatus.COMPLETED)
         return _report(sequence, outcome, reason)
@@ -151,14 +156,16 @@ def _decoding_first(sequence: Sequence) -> tuple[bool, int]:
 
 
 def _report(sequence: Sequence, outcome: Outcome, reason: FinishReason | None) -> Update:
-    prompt_scores, sequence.prompt_scores = sequence.prompt_scores, None
+    prompt_scores, sequence.announced = None, True
+    if outcome.token_id is not None or reason == "length":
+        prompt_scores, sequence.prompt_scores = sequence.prompt_scores, None
     assert sequence.started_at_s is not None
     return Update(
         sequence.request.request_id,
         sequence.choice,
         [] if outcome.token_id is None else [outcome.token_id],
         None if outcome.score is None else [outcome.score],
-        None if outcome.error else prompt_scores,
+        prompt_scores,
         reason,
         outcome.error,
         sequence.started_at_s,

@@ -1,5 +1,6 @@
 """One choice of a request, as the scheduler tracks it."""
 
+from stretto.cache.adapters import CachedAdapter
 from stretto.cache.cache import Cache
 from stretto.engine.request import Request, TokenScore
 from stretto.outputs import FinishReason, RequestStatus
@@ -7,9 +8,19 @@ from stretto.sampling.batch import Row
 
 
 class Sequence:
-    """There are no phases: `computed <= planned <= known`, and steps close the gaps."""
+    """There are no phases: `computed <= planned <= known`, and steps close the gaps.
 
-    def __init__(self, request: Request, choice: int, arrival: int, cache: Cache) -> None:
+    An encoder's pieces are the positions below zero. Each costs its share of the input's tokens.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        choice: int,
+        arrival: int,
+        cache: Cache,
+        adapter: CachedAdapter | None,
+    ) -> None:
         params, prompt = request.params, request.prompt_token_ids
         assert params.max_tokens is not None
         self.request = request
@@ -19,22 +30,36 @@ class Sequence:
         self.stop_token_ids = frozenset(params.stop_token_ids or ())
         self.token_ids = list(prompt)  # and then the output
         self.row = Row(params, choice, prompt, [], request.bad_word_ids)
-        self.holding = cache.open(self.token_ids, request.cache_salt)
+        self.holding = cache.open(
+            self.token_ids,
+            request.cache_salt,
+            request_id=request.request_id,
+            encoder_token_ids=request.encoder_token_ids,
+            adapter=adapter,
+        )
+        self._piece_tokens = -(-len(request.encoder_token_ids) // (cache.encoder_pieces or 1))
         wants_scores = params.prompt_logprobs is not None and choice == 0
         self.prompt_scores: list[TokenScore] | None = [] if wants_scores else None  # until sent
 
         self.status = RequestStatus.QUEUED
         self.ended = False
-        self.computed = 0  # positions whose state has landed
-        self.planned = 0  # the same, once its steps in flight have landed
         self.known = len(prompt)  # tokens that it has, or that steps in flight will give it
         self.in_flight = 0  # steps
         self.flagged = False  # to be paused when its last step lands
 
         self.started_at_s: float | None = None
+        self.announced = False  # the front knows that it has started
         self.prefill_tokens = 0
         self.cached_tokens = 0
         self.pauses = 0
+
+    @property
+    def computed(self) -> int:
+        return self.holding.computed
+
+    @property
+    def planned(self) -> int:
+        return self.holding.planned
 
     @property
     def final_length(self) -> int:
@@ -43,10 +68,23 @@ class Sequence:
 
     @property
     def gap(self) -> int:
-        """The tokens that a step could compute for it now."""
+        """The work, in tokens, that a step could do for it now."""
         if self.flagged or self.ended:
             return 0
-        return min(self.known, self.final_length) - self.planned
+        return self.work(self.holding.planned, min(self.known, self.final_length))
+
+    def work(self, start: int, end: int) -> int:
+        if start >= 0:
+            return end - start
+        return (min(end, 0) - start) * self._piece_tokens + max(end, 0)
+
+    def reach(self, tokens: int) -> int:
+        """The position that this much of its gap gets it to. A piece is never cut, or starved."""
+        start = self.holding.planned
+        if start >= 0:
+            return start + tokens
+        left = tokens - self.work(start, 0)
+        return left if left >= 0 else start + max(1, tokens // self._piece_tokens)
 
     @property
     def scored(self) -> int | None:

@@ -10,7 +10,7 @@ from stretto.config import EngineConfig
 from stretto.errors import ModelError
 from stretto.loading.folder import read_json
 from stretto.loading.safetensors import Checkpoint
-from stretto.loading.weights import CheckpointWeights
+from stretto.loading.weights import CheckpointWeights, ModulePlace
 from stretto.models.model import Model
 from stretto.models.registry import find_architecture
 from stretto.models.settings import Settings
@@ -21,6 +21,7 @@ class LoadedModel:
     model: Model
     weight_bytes: int
     digest: str  # of its weights and of everything that decides how they are read
+    adaptable: dict[str, ModulePlace]
 
 
 def check_architecture(folder: Path) -> None:
@@ -45,4 +46,4 @@ def load_model(folder: Path, config: EngineConfig, backend: Backend) -> LoadedMo
     # The context length stands for the one choice that `max_model_len` makes: LongRoPE's factors.
     facts = [values, checkpoint.digest(), config.quantize, model.context_length]
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
-    return LoadedModel(model, weights.nbytes, digest)
+    return LoadedModel(model, weights.nbytes, digest, weights.adaptable)

@@ -1,17 +1,38 @@
 """Moves a checkpoint's tensors onto a back end, quantising them on the way if asked."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stretto.backends.backend import Backend
-from stretto.backends.weights import GatedMLP, Linear, Matrix, Norm, Stored, Vector, WeightFormat
+from stretto.backends.weights import (
+    Activation,
+    Experts,
+    GatedMLP,
+    Linear,
+    Matrix,
+    Norm,
+    Stored,
+    Vector,
+    WeightFormat,
+)
 from stretto.config import Quantization
 from stretto.loading.safetensors import Checkpoint
 
 # An error in the head goes straight into the logits, so four bits are too few for it.
 _HEAD_FORMATS: dict[Quantization | None, WeightFormat] = {"q8": "q8", "q4": "q6"}
+
+
+@dataclass(frozen=True)
+class ModulePlace:
+    """Where a module's rows went, in a matrix that may fuse several."""
+
+    matrix: Matrix
+    first_output: int
+    outputs: int
 
 
 class CheckpointWeights:
@@ -22,26 +43,65 @@ class CheckpointWeights:
         self._backend = backend
         self._quantize = quantize
         self.nbytes = 0
+        self.adaptable: dict[str, ModulePlace] = {}
+
+    def __contains__(self, tensor: str) -> bool:
+        return tensor in self._checkpoint
 
     def linear(
-        self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False, gated: bool = False
+        self,
+        outputs: Mapping[str, int],
+        inputs: int,
+        *,
+        bias: bool = False,
+        delicate: bool = False,
+        gated: bool = False,
     ) -> Linear:
-        matrix = self._matrix(outputs, inputs, self._quantize, gated=gated)
+        parts = [self._weight(name, count, inputs) for name, count in outputs.items()]
+        matrix, first = self._matrix(parts, None if delicate else self._quantize, gated=gated), 0
+        for name, count in outputs.items():
+            self.adaptable[name] = ModulePlace(matrix, first, count)
+            first += count
         if not bias:
             return Linear(matrix)
-        biases = [self._floats(f"{name}.bias", count) for name, count in outputs.items()]
+        biases = [self.tensor(f"{name}.bias", count) for name, count in outputs.items()]
         return Linear(matrix, self.constant(np.concatenate(biases)))
 
     def gated_mlp(
-        self, gate: str, up: str, down: str, width: int, inner: int, *, bias: bool = False
+        self,
+        gate_up: Sequence[str],
+        down: str,
+        width: int,
+        inner: int,
+        *,
+        bias: bool = False,
+        activation: Activation = "silu",
     ) -> GatedMLP:
+        outputs = dict.fromkeys(gate_up, 2 * inner // len(gate_up))
         return GatedMLP(
-            self.linear({gate: inner, up: inner}, width, bias=bias, gated=True),
+            self.linear(outputs, width, bias=bias, gated=True),
             self.linear({down: width}, inner, bias=bias),
+            activation,
         )
 
-    def norm(self, name: str, width: int, eps: float) -> Norm:
-        return Norm(self.constant(self._floats(f"{name}.weight", width)), eps)
+    def experts(
+        self, router: str, gate_ups: str, downs: str, count: int, width: int, inner: int, top_k: int
+    ) -> Experts:
+        def unstack(name: str, outputs: int, inputs: int, *, gated: bool) -> list[Linear]:
+            stack = self._checkpoint.read(name, (count, outputs, inputs))
+            parts = [Stored(stack.format, data) for data in stack.data]
+            return [Linear(self._matrix([part], self._quantize, gated=gated)) for part in parts]
+
+        # A rounded router would send tokens to other experts.
+        routing = Linear(self._matrix([self._checkpoint.read(router, (count, width))], None))
+        firsts = unstack(gate_ups, 2 * inner, width, gated=True)
+        seconds = unstack(downs, width, inner, gated=False)
+        return Experts(routing, tuple(map(GatedMLP, firsts, seconds)), top_k)
+
+    def norm(
+        self, name: str, width: int, eps: float, *, offset: float = 0, run: int | None = None
+    ) -> Norm:
+        return Norm(self.constant(self.tensor(f"{name}.weight", width) + offset), eps, run)
 
     def vocabulary(
         self, embedding: str, head: str, size: int, width: int, *, tied: bool
@@ -49,33 +109,29 @@ class CheckpointWeights:
         head_format = _HEAD_FORMATS.get(self._quantize)
         if tied:  # files keep either of the two names
             name = head if f"{embedding}.weight" not in self._checkpoint else embedding
-            table = self._matrix({name: size}, width, head_format)
+            table = self._matrix([self._weight(name, size, width)], head_format)
             return table, Linear(table)
-        table = self._matrix({embedding: size}, width, self._quantize)
-        return table, Linear(self._matrix({head: size}, width, head_format))
+        table = self._matrix([self._weight(embedding, size, width)], self._quantize)
+        return table, Linear(self._matrix([self._weight(head, size, width)], head_format))
 
-    def constant(self, values: NDArray[np.float32]) -> Vector:
-        return self._backend.vector(values)
-
-    def _floats(self, name: str, count: int) -> NDArray[np.float32]:
-        values = self._checkpoint.read(name, (count,)).to_float32()
+    def tensor(self, name: str, *shape: int) -> NDArray[np.float32]:
+        values = self._checkpoint.read(name, shape).to_float32()
         self.nbytes += values.nbytes
         return values
 
+    def constant(self, values: NDArray[Any]) -> Vector:
+        return self._backend.vector(values.astype(np.float32).flatten())
+
+    def _weight(self, module: str, outputs: int, inputs: int) -> Stored:
+        return self._checkpoint.read(f"{module}.weight", (outputs, inputs))
+
     def _matrix(
-        self,
-        outputs: Mapping[str, int],
-        inputs: int,
-        format: WeightFormat | None,
-        *,
-        gated: bool = False,
+        self, parts: list[Stored], format: WeightFormat | None, *, gated: bool = False
     ) -> Matrix:
-        parts = [
-            self._checkpoint.read(f"{name}.weight", (count, inputs))
-            for name, count in outputs.items()
-        ]
         if len({part.format for part in parts}) > 1:
             parts = [Stored("f32", part.to_float32()) for part in parts]
+        if gated and len(parts) == 1:
+            parts = [Stored(parts[0].format, half) for half in np.split(parts[0].data, 2)]
         matrix = self._backend.matrix(parts, format or parts[0].format, gated=gated)
         self.nbytes += matrix.nbytes
         return matrix

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stretto.errors import ModelError
-from stretto.models import llama, qwen
+from stretto.models import gemma3, granite, llama, mamba, qwen, t5
 from stretto.models.model import Model, Weights
 from stretto.models.settings import Settings
 
@@ -22,6 +22,14 @@ ARCHITECTURES = {
     "MistralForCausalLM": Architecture("mistral", llama.read_mistral, llama.Llama),
     "Qwen2ForCausalLM": Architecture("qwen2", qwen.read_qwen2, llama.Llama),
     "Qwen3ForCausalLM": Architecture("qwen3", qwen.read_qwen3, llama.Llama),
+    "Gemma3ForCausalLM": Architecture("gemma3_text", gemma3.read_gemma3, gemma3.Gemma3),
+    "Gemma3ForConditionalGeneration": Architecture("gemma3", gemma3.read_gemma3, gemma3.Gemma3),
+    "MambaForCausalLM": Architecture("mamba", mamba.read_mamba, mamba.Mamba),
+    "Mamba2ForCausalLM": Architecture("mamba2", mamba.read_mamba2, mamba.Mamba),
+    "GraniteMoeHybridForCausalLM": Architecture(
+        "granitemoehybrid", granite.read_granite, granite.Granite
+    ),
+    "T5ForConditionalGeneration": Architecture("t5", t5.read_t5, t5.T5),
 }
 
 

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from stretto.backends.weights import Rotary
 from stretto.errors import ModelError
+from stretto.models.model import Weights
 from stretto.models.settings import Settings
 
 # Phi-3 put this key at the top level, and transformers prefers that to a nested one.
@@ -20,6 +22,9 @@ class Rope:
     frequencies: NDArray[np.float64]
     magnitude: float
     context_length: int  # the positions that these frequencies serve
+
+    def rotary(self, weights: Weights) -> Rotary:
+        return Rotary(weights.constant(self.frequencies), self.magnitude)
 
 
 def read_rope(settings: Settings, head_dim: int, max_model_len: int | None) -> Rope:

@@ -4,14 +4,24 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from stretto.backends.weights import Activation
 from stretto.errors import ModelError
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_new": "gelu",
+    "gelu_pytorch_tanh": "gelu",
+    "relu": "relu",
+}
 
 
 class Settings:
-    """A key that is null counts as absent. One that is absent and has no default is refused."""
+    """A key that is null or "auto" counts as absent. An absent one with no default is refused."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values = {key: value for key, value in values.items() if value is not None}
+        self._given = dict(values)
+        self._values = {key: value for key, value in values.items() if value not in (None, "auto")}
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
@@ -59,13 +69,54 @@ class Settings:
             raise self._refuse(key, "a list of strings")
         return values
 
+    def choices(self, key: str, length: int, *allowed: str) -> list[str]:
+        values = self.texts(key)
+        if len(values) != length or not set(values) <= set(allowed):
+            raise self._refuse(key, f"a list of {length}, each one of {', '.join(allowed)}")
+        return values
+
+    def limits(self, key: str) -> tuple[float, float]:
+        """A least and a greatest value. transformers writes infinity as an object."""
+        try:
+            low, high = (
+                float(value["__float__"] if isinstance(value, dict) else value)
+                for value in self._get(key, (0, math.inf))
+            )
+        except (TypeError, ValueError, KeyError, OverflowError):
+            low = high = math.nan
+        if not 0 <= low <= high:
+            raise self._refuse(key, "two rising numbers that are not negative")
+        return low, high
+
+    def activation(self, key: str, default: str, only: Activation | None = None) -> Activation:
+        name = self.text(key, default)
+        known = [known for known, activation in _ACTIVATIONS.items() if only in (None, activation)]
+        if name not in known:
+            raise ModelError(
+                f"The model's activation {name!r} is not implemented, only {', '.join(known)}."
+            )
+        return _ACTIVATIONS[name]
+
+    def refuse_any(self, *keys: str) -> None:
+        """For settings that would change the model, and are not implemented."""
+        for key in keys:
+            if self._values.get(key):
+                raise ModelError(f"The model's config.json sets {key}, which is not implemented.")
+
+    def with_defaults(self, **defaults: Any) -> "Settings":
+        """As in transformers, a default fills a key that is missing, and not one that is null."""
+        return Settings(defaults | self._given)
+
+    def with_values(self, **values: Any) -> "Settings":
+        return Settings(self._given | values)
+
     def with_section(self, key: str, keeping: str = "") -> "Settings":
         """These settings, with those of a nested object laid over all but `keeping`."""
         section = self._get(key, {})
         if not isinstance(section, dict):
             raise self._refuse(key, "an object")
         kept = {keeping: self._values[keeping]} if keeping in self._values else {}
-        return Settings(self._values | Settings(section)._values | kept)
+        return Settings(self._given | Settings(section)._values | kept)
 
     def _get(self, key: str, default: object) -> Any:
         if key not in self._values and default is None:

@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
+from stretto.backends.arrays import floats, indices, library
 from stretto.backends.backend import Array
 from stretto.params import SamplingParams
-from stretto.sampling.arrays import floats, indices, library
 from stretto.sampling.processor import RowStateProcessor
 
 

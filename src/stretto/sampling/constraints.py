@@ -2,8 +2,8 @@
 
 import math
 
+from stretto.backends.arrays import indices
 from stretto.backends.backend import Array
-from stretto.sampling.arrays import indices
 from stretto.sampling.batch import Row
 
 

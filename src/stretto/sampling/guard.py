@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
+from stretto.backends.arrays import copy
 from stretto.backends.backend import Array
-from stretto.sampling.arrays import copy
 from stretto.sampling.batch import PersistentBatch, Row
 from stretto.sampling.processor import LogitsProcessor
 from stretto.sampling.update import BatchUpdate

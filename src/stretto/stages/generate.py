@@ -4,22 +4,26 @@ import hashlib
 import logging
 import time
 from collections import deque
+from dataclasses import replace
 from pathlib import Path
 
 from stretto.backends.state import BLOCK_TOKENS, group_layers
+from stretto.cache.adapters import CachedAdapter
 from stretto.cache.cache import Cache
 from stretto.config import EngineConfig, format_bytes
 from stretto.engine.budget import TokenBudget
 from stretto.engine.policies import POLICIES
-from stretto.engine.request import Request, StepResult
+from stretto.engine.request import Request, StepResult, Update
 from stretto.engine.runner import Runner, Step
 from stretto.engine.scheduler import Scheduler
-from stretto.errors import ConfigError
+from stretto.errors import ConfigError, ModelError
 from stretto.loading.model import load_model
+from stretto.models.model import compile_model
 from stretto.outputs import RequestStatus
 from stretto.sampling.processor import ProcessorConfig
 from stretto.sampling.registry import load_processor_classes
 from stretto.sampling.sampler import Sampler
+from stretto.stages.adapters import Adapters
 from stretto.stages.host import Host
 from stretto.stages.stage import StageInfo, StageStats
 from stretto.version import __version__
@@ -42,23 +46,32 @@ class GenerateStage:
         names = [f"{cls.__module__}:{cls.__qualname__}" for cls in processors]
         facts = (__version__, backend.identity, loaded.digest, config.kv_cache_dtype, names)
         fingerprint = "fp_" + hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
-        cache = Cache(stores, ledger, fingerprint, share_prefixes=config.enable_prefix_caching)
+        cache = Cache(
+            stores,
+            ledger,
+            fingerprint,
+            share_prefixes=config.enable_prefix_caching,
+            in_flight_tokens=_MOST_IN_FLIGHT * config.max_num_batched_tokens,
+            encoder_pieces=len(model.encoder),
+        )
         context = _fit_context(config.max_model_len, model.context_length, cache)
 
         self._host = host
+        self._cache = cache
+        self._adapters = Adapters(backend, loaded.adaptable, quantised=config.quantize is not None)
         self._budget = TokenBudget(config.max_num_batched_tokens)
         self._scheduler = Scheduler(
             cache, POLICIES[config.policy], self._budget, config.max_num_seqs
         )
         self._runner = Runner(
             backend,
-            backend.compile(model.decoder, stores=stores),
-            backend.compile(model.head, [model.width]),
+            compile_model(model, backend, stores),
             Sampler(
                 backend, ProcessorConfig(model.vocab_size, config.max_num_seqs, context), processors
             ),
         )
-        self._in_flight: deque[Step] = deque()
+        self._in_flight: deque[tuple[Step, float]] = deque()  # with the seconds of its launch
+        self._refusals: list[Update] = []
         self._steps = 0
         self._step_s = self._compute_s = 0.0
         self.info = StageInfo(
@@ -69,6 +82,8 @@ class GenerateStage:
             threads=host.threads,
             weight_bytes=loaded.weight_bytes,
             cache_bytes=ledger.budget_bytes,
+            adaptable=self._adapters.shapes,
+            decoder_start_id=model.decoder_start_id,
         )
         logger.info(
             "Weights: %s (%s). Cache: up to %s. Context: %d tokens.",
@@ -79,27 +94,51 @@ class GenerateStage:
         )
 
     def add(self, request: Request) -> None:
-        self._scheduler.add(request)
+        if request.adapter is None:
+            self._scheduler.add(request)
+            return
+        try:
+            adapter = self._adapters.find(request.adapter)
+            self._scheduler.add(_fit_beside(adapter, request, self._cache), adapter)
+        except ModelError as error:
+            self._refusals += (
+                Update(
+                    request.request_id,
+                    choice,
+                    [],
+                    None,
+                    None,
+                    "error",
+                    str(error),
+                    time.monotonic(),
+                    0,
+                    0,
+                    0,
+                )
+                for choice in range(request.params.n)
+            )
 
     def launch(self) -> bool:
         if len(self._in_flight) == _MOST_IN_FLIGHT:
             return False
         start_s, compute_s = time.perf_counter(), self._host.backend.compute_s
         plan = self._scheduler.plan()
-        if not plan:
+        if not plan and (self._in_flight or not self._refusals):  # those need a landing to ride on
             return False
-        previous = self._in_flight[-1] if self._in_flight else None
-        self._in_flight.append(self._runner.launch(plan, previous))
-        tokens = sum(span.end - span.start for span in plan)
-        self._budget.observe(tokens, self._account(start_s, compute_s))
+        previous = self._in_flight[-1][0] if self._in_flight else None
+        step = self._runner.launch(plan, previous)
+        self._in_flight.append((step, self._account(start_s, compute_s)))
         return True
 
     def land(self) -> StepResult:
         start_s, compute_s = time.perf_counter(), self._host.backend.compute_s
-        step = self._in_flight.popleft()
+        step, launch_s = self._in_flight.popleft()
         updates = self._scheduler.land(step.plan, step.result())
+        if self._refusals:
+            updates, self._refusals = self._refusals + updates, []
         self._steps += 1
-        self._account(start_s, compute_s)
+        tokens = sum(span.sequence.work(span.start, span.end) for span in step.plan)
+        self._budget.observe(tokens, launch_s + self._account(start_s, compute_s))
         return StepResult(updates, time.monotonic())
 
     def pause(self, request_id: str) -> None:
@@ -110,6 +149,7 @@ class GenerateStage:
 
     def abort(self, request_id: str, choice: int | None = None) -> None:
         self._scheduler.abort(request_id, choice)
+        self._refusals = [u for u in self._refusals if u.request_id != request_id]
 
     def stats(self) -> StageStats:
         roster, ledger = self._scheduler.roster, self._host.ledger
@@ -137,8 +177,9 @@ def _fit_context(asked: int | None, trained: int, cache: Cache) -> int:
     """One sequence of the returned length always fits, so every accepted request can finish."""
     if asked is not None and asked > trained:
         raise ConfigError(f"max_model_len is {asked}, but this model takes at most {trained}.")
-    wanted, longest = asked or trained, cache.longest_sequence()
-    if wanted <= longest:
+    wanted = asked or trained
+    longest = cache.longest_sequence(wanted)
+    if wanted == longest:
         return wanted
     needed = format_bytes(cache.bytes_for(wanted))
     if longest == 0:
@@ -157,3 +198,20 @@ def _fit_context(asked: int | None, trained: int, cache: Cache) -> int:
         needed,
     )
     return longest
+
+
+def _fit_beside(adapter: CachedAdapter, request: Request, cache: Cache) -> Request:
+    """Clamps the answer to the room that its adapter leaves, or it might never finish."""
+    params, tokens = request.params, len(request.prompt_token_ids) + len(request.encoder_token_ids)
+    assert params.max_tokens is not None
+    room = cache.longest_sequence(tokens + params.max_tokens, adapter.nbytes) - tokens
+    if room == params.max_tokens:
+        return request
+    if room < 1:
+        raise ModelError(
+            f"The adapter takes {format_bytes(adapter.nbytes)}, and the cache cannot hold it "
+            f"beside a prompt of {tokens} tokens. Raise cache_memory."
+        )
+    return replace(
+        request, params=replace(params, max_tokens=room, min_tokens=min(params.min_tokens, room))
+    )

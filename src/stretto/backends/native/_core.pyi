@@ -30,16 +30,34 @@ class Matrix:
     @property
     def nbytes(self) -> int: ...
 
-class BlockStore:
-    def __init__(
-        self, layers: int, heads: int, dim: int, format: Format, most_bytes: int
-    ) -> None: ...
+class Activation(enum.Enum):
+    none = 0
+    silu = 1
+    gelu = 2
+    relu = 3
+
+class Adapter:
+    @property
+    def nbytes(self) -> int: ...
+
+class Store:
     @property
     def block_bytes(self) -> int: ...
     @property
     def capacity(self) -> int: ...
     def discard(self, block: int) -> None: ...
+    def copy(self, source: int, destination: int) -> None: ...
     def block(self, block: int) -> NDArray[np.uint8]: ...
+
+class BlockStore(Store):
+    def __init__(
+        self, layers: int, heads: int, dim: int, format: Format, most_bytes: int, window: int = ...
+    ) -> None: ...
+
+class SlotStore(Store):
+    def __init__(
+        self, layers: int, conv_floats: int, scan_floats: int, most_bytes: int
+    ) -> None: ...
 
 class Device:
     def __init__(self, isa: str, threads: int) -> None: ...
@@ -48,6 +66,9 @@ class Device:
     def matrix(
         self, parts: Sequence[NDArray[Any]], stored: Format, format: Format, gated: bool
     ) -> Matrix: ...
+    def adapter(
+        self, modules: Sequence[tuple[Any, int, _Floats, _Floats, float]], format: Format
+    ) -> Adapter: ...
     def argmax(self, logits: _Floats) -> list[int]: ...
     def draw(
         self,
@@ -70,7 +91,7 @@ class Program:
     """It also has a method for each function in `csrc/instructions/instructions.h`."""
 
     def __init__(
-        self, device: Device, widths: list[int], inputs: int, stores: list[BlockStore]
+        self, device: Device, widths: list[int], inputs: int, stores: list[Store]
     ) -> None: ...
     def run(
         self,
@@ -80,4 +101,7 @@ class Program:
         starts: list[int],
         counts: list[int],
         tables: list[list[list[int]]],
+        encoder_lengths: Sequence[int] = (),
+        saves: Sequence[tuple[int, int, int]] = (),
+        adapters: Sequence[Adapter | None] = (),
     ) -> None: ...

@@ -10,27 +10,11 @@ from stretto.backends.backend import BlockStore, Pass
 from stretto.backends.native import _core
 from stretto.backends.native.device import choose_isa, open_device
 from stretto.backends.native.program import NativePass
+from stretto.backends.native.store import NativeBlockStore, padded
 from stretto.backends.state import StateGroup
-from stretto.backends.weights import Matrix, Stored, WeightFormat
+from stretto.backends.weights import FloatFormat, LowRank, Matrix, Stored, WeightFormat
 from stretto.config import KVCacheDtype
 from stretto.errors import ModelError
-
-
-class NativeBlockStore:
-    def __init__(self, group: StateGroup, dtype: KVCacheDtype, most_bytes: int) -> None:
-        spec, format = group.spec, _core.Format[dtype]
-        try:
-            self.memory = _core.BlockStore(
-                len(group.layers), spec.heads, spec.dim, format, most_bytes
-            )
-        except ValueError as error:
-            raise ModelError(f"The model keeps {spec}, which is not supported: {error}.") from error
-        self.group = group
-        self.block_bytes = self.memory.block_bytes
-        self.capacity = self.memory.capacity
-
-    def discard(self, block: int) -> None:
-        self.memory.discard(block)
 
 
 class NativeBackend:
@@ -54,6 +38,19 @@ class NativeBackend:
     def vector(self, values: NDArray[np.float32]) -> memoryview:
         """Instructions copy their vectors, and read a memoryview much faster than an array."""
         return values.data
+
+    def adapter(self, parts: Sequence[LowRank], format: FloatFormat) -> _core.Adapter:
+        modules = [
+            (p.matrix, p.first_output, p.a.to_float32(), p.b.to_float32(), p.scale) for p in parts
+        ]
+        try:
+            return self._device.adapter(modules, _core.Format[format])
+        except ValueError as error:
+            raise ModelError(f"The adapter is not supported: {error}.") from error
+
+    def adapter_bytes(self, parts: Sequence[LowRank], format: FloatFormat) -> int:
+        shapes = [stored.data.shape for part in parts for stored in (part.a, part.b)]
+        return sum(padded(rows) * depth for rows, depth in shapes) * (4 if format == "f32" else 2)
 
     def block_store(self, group: StateGroup, dtype: KVCacheDtype, most_bytes: int) -> BlockStore:
         return NativeBlockStore(group, dtype, most_bytes)

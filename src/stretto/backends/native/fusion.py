@@ -14,20 +14,20 @@ def _norm_into_linear(writer: Instruction, reader: Instruction, name: str) -> In
     if (writer.name, reader.name, name) != ("norm", "linear", "x"):
         return None
     weight, eps = writer.constants["weight"], writer.constants["eps"]
-    if len(weight) != writer.out.width or "norm_weight" in reader.constants:
+    if writer.constants["run"] != writer.out.width or "norm_weight" in reader.constants:
         return None
     constants = reader.constants | {"norm_weight": weight, "eps": eps}
     return replace(reader, reads=reader.reads | writer.reads, constants=constants)
 
 
-def _add_into_linear(writer: Instruction, reader: Instruction, name: str) -> Instruction | None:
-    if (writer.name, reader.name) != ("linear", "add") or "residual" in writer.reads:
+def _add_as_residual(writer: Instruction, reader: Instruction, name: str) -> Instruction | None:
+    if writer.name not in ("linear", "scale") or reader.name != "add" or "residual" in writer.reads:
         return None
     residual = reader.reads["b" if name == "a" else "a"]
     return replace(writer, out=reader.out, reads=writer.reads | {"residual": residual})
 
 
-_RULES: list[Rule] = [_norm_into_linear, _add_into_linear]
+_RULES: list[Rule] = [_norm_into_linear, _add_as_residual]
 
 
 def fuse(instructions: list[Instruction], output: Tensor) -> list[Instruction]:

@@ -21,7 +21,7 @@ class NativePass:
         device: _core.Device,
         function: Callable[..., Columns],
         input_widths: Sequence[int],
-        stores: dict[StateGroup, _core.BlockStore],
+        stores: dict[StateGroup, _core.Store],
     ) -> None:
         tracer = Tracer(list(stores))
         inputs = [Tensor(width) for width in input_widths]
@@ -38,6 +38,7 @@ class NativePass:
             views = {
                 name: _core.View(buffers[columns.tensor], columns.start, columns.width)
                 for name, columns in operands.items()
+                if columns.width
             }
             getattr(self._program, instruction.name)(**views, **instruction.constants)
 
@@ -61,7 +62,7 @@ def plan_buffers(
     free: defaultdict[int, list[int]] = defaultdict(list)  # by width
     for instruction in instructions:
         out = instruction.out
-        if out not in buffers:
+        if out.width and out not in buffers:
             if not free[out.width]:
                 free[out.width].append(len(widths))
                 widths.append(out.width)

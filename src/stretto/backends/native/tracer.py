@@ -5,8 +5,20 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+from stretto.backends.native import _core
 from stretto.backends.state import StateGroup, locate_layer
-from stretto.backends.weights import GatedMLP, Linear, Matrix, Norm, Rotary
+from stretto.backends.weights import (
+    MLP,
+    Conv,
+    DistanceBias,
+    Experts,
+    GatedMLP,
+    Linear,
+    Matrix,
+    Norm,
+    Rotary,
+    Scan,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +42,7 @@ class Columns:
 @dataclass(frozen=True, eq=False)
 class Instruction:
     name: str  # of the method of `Program` that appends it, whose arguments the rest are
-    out: Tensor
+    out: Tensor  # of no width, if it writes only state
     reads: dict[str, Columns]
     constants: dict[str, Any]
 
@@ -45,16 +57,32 @@ class Tracer:
         return self._emit("embed", table.inputs, {}, table=table)
 
     def linear(self, x: Columns, weights: Linear) -> Columns:
-        return self._linear(x, weights, weights.matrix.outputs)
+        return self._linear(x, weights, weights.matrix.outputs, "none")
+
+    def mlp(self, x: Columns, weights: MLP) -> Columns:
+        inner = self._linear(x, weights.up, weights.down.matrix.inputs, weights.activation)
+        return self.linear(inner, weights.down)
 
     def gated_mlp(self, x: Columns, weights: GatedMLP) -> Columns:
-        # A gated matrix applies the activation itself.
-        return self.linear(
-            self._linear(x, weights.gate_up, weights.down.matrix.inputs), weights.down
+        # A gated matrix multiplies its two halves itself.
+        return self.mlp(x, MLP(weights.gate_up, weights.down, weights.activation))
+
+    def experts(self, x: Columns, weights: Experts) -> Columns:
+        return self._emit(
+            "experts",
+            weights.experts[0].down.matrix.outputs,
+            {"x": x, "logits": self.linear(x, weights.router)},
+            gate_ups=[expert.gate_up.matrix for expert in weights.experts],
+            downs=[expert.down.matrix for expert in weights.experts],
+            top_k=weights.top_k,
+            activation=_core.Activation[weights.experts[0].activation],
         )
 
     def norm(self, x: Columns, weights: Norm) -> Columns:
-        return self._emit("norm", x.width, {"x": x}, weight=weights.weight, eps=weights.eps)
+        run = weights.run or len(weights.weight)
+        return self._emit(
+            "norm", x.width, {"x": x}, weight=weights.weight, eps=weights.eps, run=run
+        )
 
     def rope(self, x: Columns, rotary: Rotary) -> Columns:
         if rotary not in self._angles:
@@ -64,10 +92,63 @@ class Tracer:
             )
         return self._emit("rope", x.width, {"x": x, "angles": self._angles[rotary]})
 
-    def attention(self, q: Columns, k: Columns, v: Columns, *, layer: int, scale: float) -> Columns:
-        store, index = locate_layer(self._groups, layer)
-        reads = {"q": q, "k": k, "v": v}
-        return self._emit("attention", q.width, reads, store=store, layer=index, scale=scale)
+    def attention(
+        self,
+        q: Columns,
+        k: Columns,
+        v: Columns,
+        *,
+        layer: int,
+        scale: float,
+        bias: DistanceBias | None = None,
+    ) -> Columns:
+        reads, table = {"q": q, "k": k, "v": v}, bias.table if bias else []
+        return self._emit("attention", q.width, reads, scale=scale, bias=table, **self._at(layer))
+
+    def encoder_attention(
+        self,
+        q: Columns,
+        k: Columns,
+        v: Columns,
+        *,
+        dim: int,
+        scale: float,
+        bias: DistanceBias | None = None,
+    ) -> Columns:
+        reads, table = {"q": q, "k": k, "v": v}, bias.table if bias else []
+        return self._emit("encoder_attention", q.width, reads, dim=dim, scale=scale, bias=table)
+
+    def remember(self, k: Columns, v: Columns, *, layer: int) -> None:
+        self._emit("remember", 0, {"k": k, "v": v}, **self._at(layer))
+
+    def cross_attention(self, q: Columns, *, layer: int, scale: float) -> Columns:
+        return self._emit("cross_attention", q.width, {"q": q}, scale=scale, **self._at(layer))
+
+    def conv(self, x: Columns, weights: Conv, *, layer: int) -> Columns:
+        constants = {"weights": weights.weights, "bias": weights.bias}
+        return self._emit("conv", x.width, {"x": x}, **constants, **self._at(layer))
+
+    def scan(
+        self, x: Columns, dt: Columns, b: Columns, c: Columns, weights: Scan, *, layer: int
+    ) -> Columns:
+        return self._emit(
+            "scan",
+            x.width,
+            {"x": x, "dt": dt, "b": b, "c": c},
+            a=weights.a,
+            d=weights.d,
+            dt_bias=weights.dt_bias,
+            groups=weights.groups,
+            least_step=weights.step_limits[0],
+            most_step=weights.step_limits[1],
+            **self._at(layer),
+        )
+
+    def gate(self, x: Columns, gate: Columns) -> Columns:
+        return self._emit("gate", x.width, {"x": x, "gate": gate})
+
+    def scale(self, x: Columns, factor: float) -> Columns:
+        return x if factor == 1 else self._emit("scale", x.width, {"x": x}, factor=factor)
 
     def add(self, a: Columns, b: Columns) -> Columns:
         return self._emit("add", a.width, {"a": a, "b": b})
@@ -80,9 +161,20 @@ class Tracer:
             Columns(x.tensor, start, width) for start, width in zip(starts, widths, strict=False)
         ]
 
-    def _linear(self, x: Columns, weights: Linear, width: int) -> Columns:
+    def _at(self, layer: int) -> dict[str, int]:
+        store, index = locate_layer(self._groups, layer)
+        return {"store": store, "layer": index}
+
+    def _linear(self, x: Columns, weights: Linear, width: int, activation: str) -> Columns:
         bias = [] if weights.bias is None else weights.bias
-        return self._emit("linear", width, {"x": x}, matrix=weights.matrix, bias=bias)
+        return self._emit(
+            "linear",
+            width,
+            {"x": x},
+            matrix=weights.matrix,
+            bias=bias,
+            activation=_core.Activation[activation],
+        )
 
     def _emit(self, name: str, width: int, reads: dict[str, Columns], **constants: Any) -> Columns:
         out = Tensor(width)

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stretto.backends.backend import Batch, BlockStore, Pass
-from stretto.backends.state import StateGroup
+from stretto.backends.state import Recurrent, StateGroup
 from stretto.backends.torch import picking
 from stretto.backends.torch.ops import TorchOps
-from stretto.backends.torch.state import TorchBlockStore
-from stretto.backends.torch.weights import make_matrix
-from stretto.backends.weights import Matrix, Stored, WeightFormat
+from stretto.backends.torch.state import TorchBlockStore, TorchSlotStore, TorchStore
+from stretto.backends.torch.weights import TorchAdapter, make_matrix
+from stretto.backends.weights import FloatFormat, LowRank, Matrix, Stored, WeightFormat
 from stretto.config import KVCacheDtype
 
 
@@ -35,8 +35,16 @@ class TorchBackend:
     def vector(self, values: NDArray[np.float32]) -> Tensor:
         return torch.from_numpy(values)
 
+    def adapter(self, parts: Sequence[LowRank], format: FloatFormat) -> TorchAdapter:
+        return TorchAdapter(parts)
+
+    def adapter_bytes(self, parts: Sequence[LowRank], format: FloatFormat) -> int:
+        return 4 * sum(part.a.data.size + part.b.data.size for part in parts)
+
     def block_store(self, group: StateGroup, dtype: KVCacheDtype, most_bytes: int) -> BlockStore:
-        return TorchBlockStore(group, dtype, most_bytes)
+        if isinstance(group.spec, Recurrent):
+            return TorchSlotStore(group, group.spec, most_bytes)
+        return TorchBlockStore(group, group.spec, dtype, most_bytes)
 
     def compile(
         self,
@@ -46,7 +54,7 @@ class TorchBackend:
     ) -> Pass:
         def run(batch: Batch | None, *inputs: Tensor) -> Any:
             start = time.perf_counter()
-            ops = TorchOps(batch or Batch([], [], [], []), cast(list[TorchBlockStore], stores))
+            ops = TorchOps(batch or Batch([], [], [], []), cast(list[TorchStore], stores))
             output = function(ops, *inputs)
             self.compute_s += time.perf_counter() - start
             return output

@@ -1,42 +1,80 @@
 """Each op as its equation, on one step's batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import cast
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from stretto.backends.backend import Batch
 from stretto.backends.state import locate_layer
-from stretto.backends.torch.state import TorchBlockStore
+from stretto.backends.torch.state import TorchBlockStore, TorchSlotStore, TorchStore
 from stretto.backends.torch.weights import TorchMatrix, round_activations
-from stretto.backends.weights import GatedMLP, Linear, Matrix, Norm, Rotary
+from stretto.backends.weights import (
+    MLP,
+    Activation,
+    Conv,
+    DistanceBias,
+    Experts,
+    GatedMLP,
+    Linear,
+    Matrix,
+    Norm,
+    Rotary,
+    Scan,
+)
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
 
 
 class TorchOps:
-    def __init__(self, batch: Batch, stores: Sequence[TorchBlockStore]) -> None:
+    def __init__(self, batch: Batch, stores: Sequence[TorchStore]) -> None:
         self._batch = batch
         self._stores = stores
         spans = zip(batch.starts, batch.counts, strict=True)
         self._positions = torch.tensor([p for start, n in spans for p in range(start, start + n)])
+        self._rows = [slice(*ends) for ends in pairwise(accumulate(batch.counts, initial=0))]
 
     def embed(self, table: Matrix) -> Tensor:
         return cast(TorchMatrix, table).values[self._batch.token_ids]
 
     def linear(self, x: Tensor, weights: Linear) -> Tensor:
         matrix = cast(TorchMatrix, weights.matrix)
-        if matrix.bits is not None:
-            x = round_activations(x, matrix.bits)
-        return torch.nn.functional.linear(x, matrix.values, weights.bias)
+        rounded = x if matrix.bits is None else round_activations(x, matrix.bits)
+        y = functional.linear(rounded, matrix.values, weights.bias)
+        for rows, adapter in zip(self._rows, self._batch.adapters, strict=False):
+            if adapter is not None:
+                adapter.add_to(y[rows], x[rows], matrix)
+        return y
+
+    def mlp(self, x: Tensor, weights: MLP) -> Tensor:
+        inner = _ACTIVATIONS[weights.activation](self.linear(x, weights.up))
+        return self.linear(inner, weights.down)
 
     def gated_mlp(self, x: Tensor, weights: GatedMLP) -> Tensor:
         gate, up = self.linear(x, weights.gate_up).chunk(2, dim=1)
-        return self.linear(torch.nn.functional.silu(gate) * up, weights.down)
+        return self.linear(_ACTIVATIONS[weights.activation](gate) * up, weights.down)
+
+    def experts(self, x: Tensor, weights: Experts) -> Tensor:
+        logits, order = self.linear(x, weights.router).sort(descending=True, stable=True)
+        chosen, shares = order[:, : weights.top_k], logits[:, : weights.top_k].softmax(-1)
+        outputs = torch.zeros(len(x), weights.top_k, weights.experts[0].down.matrix.outputs)
+        for index in sorted(set(chosen.flatten().tolist())):
+            rows, places = torch.where(chosen == index)
+            outputs[rows, places] = self.gated_mlp(x[rows], weights.experts[index])
+        return (outputs * shares[..., None]).sum(1)
 
     def norm(self, x: Tensor, weights: Norm) -> Tensor:
-        runs = x.reshape(len(x), -1, len(weights.weight))
-        scale = torch.rsqrt(runs.square().mean(-1, keepdim=True) + weights.eps)
-        return torch.flatten(runs * scale * weights.weight, 1)
+        runs = x.reshape(len(x), -1, weights.run or len(weights.weight))
+        runs = runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + weights.eps)
+        return torch.flatten(runs.reshape(len(x), -1, len(weights.weight)) * weights.weight, 1)
 
     def rope(self, x: Tensor, rotary: Rotary) -> Tensor:
         angles = self._positions[:, None, None].float() * rotary.frequencies
@@ -44,26 +82,136 @@ class TorchOps:
         a, b = x.reshape(len(x), -1, 2, len(rotary.frequencies)).unbind(2)
         return torch.stack((a * cos - b * sin, b * cos + a * sin), dim=2).flatten(1)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, *, layer: int, scale: float) -> Tensor:
-        group, index = locate_layer([store.group for store in self._stores], layer)
-        store = self._stores[group]
-        heads, dim = store.group.spec.heads, store.group.spec.dim
-        queries = q.reshape(len(q), heads, -1, dim)
-        keys_values = torch.stack((k, v), dim=1).reshape(len(q), 2, heads, dim)
-        batch, outputs, row = self._batch, [], 0
-        for start, count, tables in zip(batch.starts, batch.counts, batch.tables, strict=True):
-            rows = slice(row, row + count)
-            store.write(index, tables[group], start, keys_values[rows])
-            keys, values = store.read(index, tables[group], start + count).unbind(1)
-            scores = torch.einsum("thgd,phd->hgtp", queries[rows], keys) * scale
-            future = torch.arange(start + count) > self._positions[rows, None]
-            weights = scores.masked_fill(future, -torch.inf).softmax(-1)
-            outputs.append(torch.einsum("hgtp,phd->thgd", weights, values).flatten(1))
-            row += count
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        layer: int,
+        scale: float,
+        bias: DistanceBias | None = None,
+    ) -> Tensor:
+        self.remember(k, v, layer=layer)
+        store, index, tables = self._blocks(layer)
+        outputs = []
+        for rows, table in zip(self._rows, tables, strict=True):
+            positions = self._positions[rows]
+            end = int(positions[-1]) + 1
+            window = store.window or end
+            start = max(0, int(positions[0]) + 1 - window)
+            distances = torch.arange(start, end) - positions[:, None]
+            hidden = (distances > 0) | (distances <= -window)
+            offsets = torch.where(hidden, -torch.inf, _look_up(bias, distances))
+            keys, values = store.read(index, table, start, end)
+            outputs.append(_attend(q[rows], keys, values, scale, offsets))
         return torch.cat(outputs)
+
+    def encoder_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        dim: int,
+        scale: float,
+        bias: DistanceBias | None = None,
+    ) -> Tensor:
+        outputs = []
+        for rows in self._rows:
+            offsets = _look_up(bias, self._positions[rows] - self._positions[rows, None])
+            keys, values = (x[rows].reshape(len(x[rows]), -1, dim) for x in (k, v))
+            outputs.append(_attend(q[rows], keys, values, scale, offsets))
+        return torch.cat(outputs)
+
+    def remember(self, k: Tensor, v: Tensor, *, layer: int) -> None:
+        store, index, tables = self._blocks(layer)
+        for rows, table, start in zip(self._rows, tables, self._batch.starts, strict=True):
+            store.write(index, table, start, k[rows], v[rows])
+
+    def cross_attention(self, q: Tensor, *, layer: int, scale: float) -> Tensor:
+        store, index, tables = self._blocks(layer)
+        outputs = []
+        for rows, table, end in zip(self._rows, tables, self._batch.encoder_lengths, strict=True):
+            keys, values = store.read(index, table, 0, end)
+            outputs.append(_attend(q[rows], keys, values, scale, torch.zeros(())))
+        return torch.cat(outputs)
+
+    def conv(self, x: Tensor, weights: Conv, *, layer: int) -> Tensor:
+        def advance(state: Tensor, row: int) -> Tensor:
+            inputs = torch.cat((state, x[row, None]))
+            state[:] = inputs[1:]
+            return functional.silu((inputs * weights.weights.view_as(inputs)).sum(0) + weights.bias)
+
+        return self._recur(layer, 0, advance)
+
+    def scan(
+        self, x: Tensor, dt: Tensor, b: Tensor, c: Tensor, weights: Scan, *, layer: int
+    ) -> Tensor:
+        groups, heads = weights.groups, dt.shape[1]
+
+        def by_channel(values: Tensor) -> Tensor:
+            """From `[heads, depth]`, flat, to `[groups, depth, channels of a group]`."""
+            spread = values.reshape(heads, -1).repeat_interleave(x.shape[1] // heads, dim=0)
+            return spread.reshape(groups, -1, spread.shape[1]).transpose(1, 2)
+
+        a, d = by_channel(weights.a), by_channel(weights.d)
+        steps = functional.softplus(dt + weights.dt_bias).clamp(*weights.step_limits)
+
+        def advance(state: Tensor, row: int) -> Tensor:
+            step, inputs = by_channel(steps[row]), x[row].reshape(groups, 1, -1)
+            state[:] = state * torch.exp(step * a) + step * inputs * b[row].reshape(groups, -1, 1)
+            sums = (state * c[row].reshape(groups, -1, 1)).sum(1, keepdim=True)
+            return (sums + d * inputs).flatten()
+
+        return self._recur(layer, 1, advance)
+
+    def gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return x * functional.silu(gate)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return a + b
 
     def split(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
         return list(torch.split(x, list(widths), dim=1))
+
+    def _blocks(self, layer: int) -> tuple[TorchBlockStore, int, list[list[int]]]:
+        group, index = locate_layer([store.group for store in self._stores], layer)
+        tables = [tables[group] for tables in self._batch.tables]
+        return cast(TorchBlockStore, self._stores[group]), index, tables
+
+    def _recur(self, layer: int, part: int, advance: Callable[[Tensor, int], Tensor]) -> Tensor:
+        """Calls `advance` on each sequence's state for each of its rows in turn."""
+        group, index = locate_layer([store.group for store in self._stores], layer)
+        store = cast(TorchSlotStore, self._stores[group])
+        slots = store.map_slots([tables[group] for tables in self._batch.tables]).tolist()
+        saves = {row: slot for saved, row, slot in self._batch.saves if saved == group}
+        outputs = []
+        for rows, start, slot in zip(self._rows, self._batch.starts, slots, strict=True):
+            state = store.state(slot, index, part)
+            if start == 0:
+                state.zero_()
+            for row in range(rows.start, rows.stop):
+                outputs.append(advance(state, row))
+                if row in saves:
+                    store.state(saves[row], index, part)[:] = state
+        return torch.stack(outputs)
+
+
+def _look_up(bias: DistanceBias | None, distances: Tensor) -> Tensor:
+    """`[heads, queries, keys]`, or zero."""
+    if bias is None:
+        return torch.zeros(())
+    table: Tensor = bias.table.view(-1, 2 * bias.reach + 1)
+    return table[:, distances.clamp(-bias.reach, bias.reach) + bias.reach]
+
+
+def _attend(q: Tensor, keys: Tensor, values: Tensor, scale: float, offsets: Tensor) -> Tensor:
+    queries = q.reshape(len(q), -1, keys.shape[2])
+    group = queries.shape[1] // keys.shape[1]
+    keys, values = keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1)
+    weights = (torch.einsum("thd,phd->htp", queries, keys) * scale + offsets).softmax(-1)
+    return torch.einsum("htp,phd->thd", weights, values).flatten(1)

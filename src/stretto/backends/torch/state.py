@@ -1,39 +1,77 @@
-"""Paged keys and values on the reference back end."""
+"""State on the reference back end."""
+
+import math
 
 import torch
 from torch import Tensor
 
-from stretto.backends.state import BLOCK_TOKENS, StateGroup
+from stretto.backends.state import BLOCK_TOKENS, Cross, Paged, Recurrent, StateGroup
 from stretto.config import KVCacheDtype
 
 _DTYPES = {"f16": torch.float16, "f32": torch.float32}
+_MOST_SEQUENCES = 2**20
 
 
-class TorchBlockStore:
+class TorchStore:
     """Each block is a tensor of its own, made when first written and full of NaN until then."""
 
-    def __init__(self, group: StateGroup, dtype: KVCacheDtype, most_bytes: int) -> None:
+    def __init__(
+        self, group: StateGroup, layer_shape: tuple[int, ...], dtype: torch.dtype, most_bytes: int
+    ) -> None:
         self.group = group
-        self._dtype = _DTYPES[dtype]
-        self._shape = torch.Size(
-            (len(group.layers), BLOCK_TOKENS, 2, group.spec.heads, group.spec.dim)
-        )
-        self.block_bytes = self._shape.numel() * self._dtype.itemsize
+        self._shape = (len(group.layers), *layer_shape)
+        self._dtype = dtype
+        self.block_bytes = math.prod(self._shape) * dtype.itemsize
         self.capacity = most_bytes // self.block_bytes
         self._blocks: dict[int, Tensor] = {}
 
     def discard(self, block: int) -> None:
         self._blocks.pop(block, None)
 
-    def write(self, layer: int, table: list[int], start: int, keys_values: Tensor) -> None:
-        """Takes `[tokens, 2, heads, dim]`."""
-        limit = torch.finfo(self._dtype).max
-        for position, entry in enumerate(keys_values.clamp(-limit, limit), start):
-            block = table[position // BLOCK_TOKENS]
-            if block not in self._blocks:
-                self._blocks[block] = torch.full(self._shape, torch.nan, dtype=self._dtype)
-            self._blocks[block][layer, position % BLOCK_TOKENS] = entry
+    def copy(self, source: int, destination: int) -> None:
+        self._blocks[destination] = self._block(source).clone()
 
-    def read(self, layer: int, table: list[int], length: int) -> Tensor:
-        used = table[: -(-length // BLOCK_TOKENS)]
-        return torch.cat([self._blocks[block][layer] for block in used])[:length].float()
+    def _block(self, block: int) -> Tensor:
+        if block not in self._blocks:
+            self._blocks[block] = torch.full(self._shape, torch.nan, dtype=self._dtype)
+        return self._blocks[block]
+
+
+class TorchBlockStore(TorchStore):
+    def __init__(
+        self, group: StateGroup, spec: Paged | Cross, dtype: KVCacheDtype, most_bytes: int
+    ) -> None:
+        super().__init__(group, (BLOCK_TOKENS, 2, spec.heads, spec.dim), _DTYPES[dtype], most_bytes)
+        self.heads, self.dim = spec.heads, spec.dim
+        self.window = spec.window if isinstance(spec, Paged) else None
+
+    def write(self, layer: int, table: list[int], start: int, k: Tensor, v: Tensor) -> None:
+        limit = torch.finfo(self._dtype).max
+        entries = torch.stack((k, v), dim=1).reshape(len(k), 2, self.heads, self.dim)
+        for position, entry in enumerate(entries.clamp(-limit, limit), start):
+            self._block(table[position // BLOCK_TOKENS])[layer, position % BLOCK_TOKENS] = entry
+
+    def read(self, layer: int, table: list[int], start: int, end: int) -> tuple[Tensor, ...]:
+        """The keys and the values, each `[positions, heads, dim]`."""
+        used = table[start // BLOCK_TOKENS : -(-end // BLOCK_TOKENS)]
+        entries = torch.cat([self._block(block)[layer] for block in used])
+        return entries[start % BLOCK_TOKENS :][: end - start].float().unbind(1)
+
+
+class TorchSlotStore(TorchStore):
+    def __init__(self, group: StateGroup, spec: Recurrent, most_bytes: int) -> None:
+        self._shapes = spec.shapes
+        self._sizes = [math.prod(shape) for shape in spec.shapes]
+        super().__init__(group, (sum(self._sizes),), torch.float32, most_bytes)
+        self._mapping = torch.empty(_MOST_SEQUENCES, dtype=torch.int32)
+
+    def map_slots(self, tables: list[list[int]]) -> Tensor:
+        """Each sequence's slot. One that has none gets the scratch slot, just past the others."""
+        for row, table in enumerate(tables):
+            if table and not 0 <= table[0] < self.capacity:
+                raise ValueError(f"slot {table[0]} is not in its store of {self.capacity}")
+            self._mapping[row] = table[0] if table else self.capacity
+        return self._mapping[: len(tables)]
+
+    def state(self, slot: int, layer: int, part: int) -> Tensor:
+        return torch.split(self._block(slot)[layer], self._sizes)[part].view(self._shapes[part])

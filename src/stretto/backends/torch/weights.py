@@ -1,11 +1,12 @@
 """Matrices on the reference back end: float32, rounded to the values that their format holds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from stretto.backends.weights import WeightFormat
+from stretto.backends.weights import LowRank, Matrix, WeightFormat
 
 _BLOCK = 32
 _BITS = {"q8": 8, "q6": 6, "q4": 4}
@@ -28,6 +29,18 @@ class TorchMatrix:
     @property
     def nbytes(self) -> int:
         return self.values.nbytes
+
+
+class TorchAdapter:
+    def __init__(self, parts: Sequence[LowRank]) -> None:
+        self._parts: dict[Matrix, list[tuple[int, Tensor, Tensor]]] = {}
+        for part in parts:
+            a, b = (torch.from_numpy(stored.to_float32()) for stored in (part.a, part.b))
+            self._parts.setdefault(part.matrix, []).append((part.first_output, a, b * part.scale))
+
+    def add_to(self, y: Tensor, x: Tensor, matrix: Matrix) -> None:
+        for first, a, b in self._parts.get(matrix, ()):
+            y[:, first : first + len(b)] += x @ a.T @ b.T
 
 
 def make_matrix(values: Tensor, format: WeightFormat) -> TorchMatrix:

@@ -1,4 +1,4 @@
-"""The few array functions that sampling needs, for numpy and torch alike."""
+"""The few array functions that the engine needs, for numpy and torch alike."""
 
 import sys
 from typing import Any
@@ -22,3 +22,7 @@ def indices(values: list[int], like: Array) -> Array:
 
 def copy(array: Array) -> Array:
     return library(array).asarray(array, copy=True)
+
+
+def join_rows(arrays: list[Array]) -> Array:
+    return arrays[0] if len(arrays) == 1 else library(arrays[0]).concatenate(arrays)
