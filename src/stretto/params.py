@@ -159,6 +159,11 @@ def _biases(biases: Any) -> dict[int, float] | None:
     if not isinstance(biases, Mapping):
         raise _refuse("logit_bias", "map token ids to numbers", biases)
     token_ids = _token_ids("logit_bias", list(biases))
-    # As in vLLM and OpenAI's API, a bias is held to ±100.
-    values = [_number("logit_bias", v, float, -1e300, 1e300) for v in biases.values()]
-    return {t: min(max(v, -100.0), 100.0) for t, v in zip(token_ids, values, strict=True)} or None
+    return dict(zip(token_ids, map(_bias, biases.values()), strict=True)) or None
+
+
+def _bias(value: Any) -> float:
+    """As in vLLM and OpenAI's API, it is held to ±100. NaN stays NaN, and is refused."""
+    is_number = isinstance(value, Real)
+    held = min(max(value, -100), 100) if is_number else value
+    return float(_number("logit_bias", held, float, -100, 100))
