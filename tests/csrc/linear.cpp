@@ -1,0 +1,230 @@
+// Checks packing, embedding and the matrix product against sums in double precision.
+#include <numeric>
+
+#include "harness.h"
+
+namespace stretto::checks {
+namespace {
+
+struct ProductShape {
+  int rows, inputs, outputs;
+  bool gated;
+};
+
+// Between them they end inside a lane, a panel, a block, a chunk of blocks and a band of rows.
+constexpr ProductShape kProducts[] = {
+    {1, 1, 1, false},     {13, 33, 47, false},  {28, 100, 34, true},
+    {8, 1250, 17, false}, {135, 64, 32, false},
+};
+
+int code_bits(Format format) {
+  return format == Format::q8 ? 8 : format == Format::q6 ? 6 : format == Format::q4 ? 4 : 0;
+}
+
+Matrix pack(Device& device, const Array& weights, Format format, bool gated) {
+  const int first = weights.rows / 2;
+  std::vector<StoredRows> parts = {{weights[first], weights.rows - first}};
+  if (first > 0) parts.insert(parts.begin(), {weights[0], first});
+  return Matrix(device, parts, Format::f32, weights.width, format, gated);
+}
+
+// The values that a format holds in place of these weights.
+Array held(Subject& subject, const Array& weights, Format format) {
+  const Matrix table = pack(*subject.shared, weights, format, false);
+  Batch batch = stateless_batch(0, weights.rows);
+  std::iota(batch.token_ids.begin(), batch.token_ids.end(), 0);
+  const auto emit = [&](Program& p, View to, auto&) { instructions::embed(p, to, table); };
+  return run(subject.shared, {}, weights.width, emit, batch);
+}
+
+// For weights within 1 of zero.
+void expect_close_copy(const Array& copy, const Array& weights, Format format) {
+  for (size_t i = 0; i < weights.values.size(); ++i) {
+    const float w = weights.values[i];
+    const float wanted = format == Format::f16    ? round_to_f16(w)
+                         : format == Format::bf16 ? round_to_bf16(w)
+                                                  : w;
+    // A fitted scale may clip the weights at the far end of its grid, by up to two steps.
+    const double step = code_bits(format) ? 2.0 / (1 << code_bits(format)) : 0;
+    expect_near(copy.values[i], wanted, 2 * step, "a packed weight");
+  }
+}
+
+// Inputs that every format multiplies without rounding them: in each block, whole multiples of one
+// power of two, of which the greatest is 127, and no two neighbours add up to more.
+Array exact_inputs(int rows, int width, Random& random) {
+  Array x{rows, width};
+  for (int row = 0; row < rows; ++row) {
+    for (int first = 0; first < width; first += kBlockInputs) {
+      const float step = std::ldexp(1.0f, -6 - random.below(3));
+      for (int k = 0; k < lesser(kBlockInputs, width - first); ++k)
+        x[row][first + k] = step * float(k == 0 ? 127 : k == 1 ? -90 : random.below(127) - 63);
+    }
+  }
+  return x;
+}
+
+struct Sum {
+  double value, error;  // the most that it may be off by
+};
+
+// `input_error` is how far the kernel may move each input when it converts it.
+Sum dot(const float* x, const float* weights, int width, double bias, double input_error) {
+  Sum sum{bias, kRounding * std::abs(bias)};
+  for (int k = 0; k < width; ++k) {
+    sum.value += double(x[k]) * weights[k];
+    sum.error += (kRounding * std::abs(x[k]) + input_error) * std::abs(weights[k]);
+  }
+  return sum;
+}
+
+Sum gate(Sum gate, Sum up) {
+  constexpr double kSteepestSilu = 1.1;
+  const double silu = gate.value / (1 + std::exp(-gate.value));
+  return {silu * up.value, kSteepestSilu * gate.error * (std::abs(up.value) + up.error) +
+                               std::abs(silu) * (up.error + kRounding * std::abs(up.value))};
+}
+
+class ProductCase {
+ public:
+  ProductCase(Subject& subject, const Array& weights, Format format, bool gated, Floats bias)
+      : subject_(subject),
+        matrix_(pack(*subject.alone, weights, format, gated)),
+        values_(held(subject, weights, format)),
+        bias_(std::move(bias)),
+        width_(weights.rows / (gated ? 2 : 1)) {}
+
+  const Array& values() const { return values_; }
+
+  // Takes the inputs and, if there is one, the residual.
+  Array multiply(const std::shared_ptr<Device>& device, const std::vector<Array>& arrays,
+                 const Floats& norm = {}) const {
+    return run(device, arrays, width_, [&](Program& p, View to, auto& in) {
+      const auto residual = in.size() > 1 ? std::optional(in[1]) : std::nullopt;
+      instructions::linear(p, to, in[0], matrix_, bias_, norm, 1e-5f, residual);
+    });
+  }
+
+  void expect_right(const Array& x, const Array& out, double input_error) const {
+    for (int row = 0; row < x.rows; ++row) {
+      const auto sum = [&](int output) {
+        return dot(x[row], values_[output], x.width, bias_[output], input_error);
+      };
+      for (int i = 0; i < width_; ++i) {
+        const Sum wanted = matrix_.gated() ? gate(sum(i), sum(width_ + i)) : sum(i);
+        expect_near(out[row][i], wanted.value, wanted.error, "a product");
+      }
+    }
+  }
+
+  // Batches of 1, 2, 3... rows reach every size of tile.
+  void expect_same_in_pieces(const Array& x, const Array& out) const {
+    for (int first = 0, size = 1; first < x.rows; first += size++) {
+      const int rows = lesser(size, x.rows - first);
+      expect_same_bits(multiply(subject_.alone, {x.slice(first, rows)}), out.slice(first, rows),
+                       "a smaller batch");
+    }
+  }
+
+  void expect_same_fused(const Array& x, Random& random) const {
+    const Floats weight = random.floats(x.width);
+    const Array residual = random.array(x.rows, width_);
+    const Array normed = run(subject_.alone, {x}, x.width, [&](Program& p, View to, auto& in) {
+      instructions::norm(p, to, in[0], weight, 1e-5f);
+    });
+    Array apart = multiply(subject_.alone, {normed});
+    for (size_t i = 0; i < apart.values.size(); ++i) apart.values[i] += residual.values[i];
+    expect_same_bits(multiply(subject_.shared, {x, residual}, weight), apart, "fusing");
+  }
+
+ private:
+  Subject& subject_;
+  Matrix matrix_;
+  Array values_;
+  Floats bias_;
+  int width_;
+};
+
+void check_product(Subject& subject, Format format, ProductShape shape, Random& random) {
+  const std::string name = kFormatNames[int(format)];
+  const Array weights = random.array(shape.outputs, shape.inputs);
+  const ProductCase product(subject, weights, format, shape.gated, random.floats(shape.outputs));
+  expect_close_copy(product.values(), weights, format);
+  subject.record("pack_" + name, product.values().values);
+
+  const Array exact = exact_inputs(shape.rows, shape.inputs, random);
+  product.expect_right(exact, product.multiply(subject.shared, {exact}), 0);
+
+  Array x = random.array(shape.rows, shape.inputs);
+  const Array out = product.multiply(subject.shared, {x});
+  subject.record("linear_" + name, out.values);
+  product.expect_same_in_pieces(x, out);
+  product.expect_same_fused(x, random);
+  if (format == Format::bf16 && subject.name.ends_with("avx512_bf16"))
+    for (float& value : x.values) value = round_to_bf16(value);
+  // Half a step of an int8 grid that reaches the sum of two inputs.
+  product.expect_right(x, out, code_bits(format) ? 1.0 / 127 : 0);
+}
+
+// The greatest and least codes meet the greatest inputs, with every pattern of signs. The grid of
+// any sound conversion holds these inputs to half a step, and a saturated sum is off by far more.
+void check_extremes(Subject& subject, Format format) {
+  const float most = float(1 << (code_bits(format) - 1));
+  Array weights{16, kBlockInputs}, x{16, kBlockInputs};
+  for (int signs = 0; signs < 16; ++signs) {
+    for (int k = 0; k < kBlockInputs; ++k) {
+      const bool negative = signs >> k % 4 & 1;
+      weights[signs][k] = negative || k == 0 ? -1 : (most - 1) / most;
+      x[signs][k] = negative ? -1 : 1;
+    }
+    // With only its ends in use, a slightly coarser grid would fit as well.
+    if (format == Format::q8)
+      for (int k = 1; k <= 4; ++k) weights[signs][kBlockInputs - k] = 1.0f / float(1 << k);
+  }
+  const ProductCase product(subject, weights, format, false, Floats(16));
+  expect(product.values().values == weights.values, "weights on the grid must stay there");
+  const Array out = product.multiply(subject.alone, {x});
+  product.expect_right(x, out, 1.001 / 127);
+  product.expect_same_in_pieces(x, out);
+}
+
+// Every finite 16-bit pattern, subnormal ones among them, comes back as it went in.
+void check_lossless(Subject& subject, Format format) {
+  const int fraction_bits = format == Format::f16 ? 10 : 7, width = 1 << fraction_bits;
+  const int exponents = (1 << (15 - fraction_bits)) - 1, bias = exponents / 2;
+  std::vector<uint16_t> stored;
+  Array wanted{2 * exponents, width};
+  for (int row = 0; row < wanted.rows; ++row) {
+    const int exponent = row / 2, sign = row % 2;
+    for (int fraction = 0; fraction < width; ++fraction) {
+      stored.push_back(uint16_t(sign << 15 | exponent << fraction_bits | fraction));
+      const float size = std::ldexp(float(exponent ? width + fraction : 2 * fraction),
+                                    exponent - bias - fraction_bits);
+      wanted[row][fraction] = sign ? -size : size;
+    }
+  }
+  const StoredRows part{stored.data(), wanted.rows};
+  const Matrix table(*subject.shared, {&part, 1}, format, width, format, false);
+  Batch batch = stateless_batch(0, wanted.rows);
+  std::iota(batch.token_ids.begin(), batch.token_ids.end(), 0);
+  const auto emit = [&](Program& p, View to, auto&) { instructions::embed(p, to, table); };
+  expect_same_bits(run(subject.shared, {}, width, emit, batch), wanted, "a stored value");
+}
+
+}  // namespace
+
+void check_linear(Subject& subject) {
+  for (int index = 0; index < kFormats; ++index) {
+    const Format format = Format(index);
+    Random random;
+    subject.doing = kFormatNames[index];
+    if (code_bits(format)) check_extremes(subject, format);
+    if (format == Format::f16 || format == Format::bf16) check_lossless(subject, format);
+    for (const ProductShape& shape : kProducts) {
+      subject.doing = kFormatNames[index] + (" with inputs " + std::to_string(shape.inputs));
+      check_product(subject, format, shape, random);
+    }
+  }
+}
+
+}  // namespace stretto::checks

@@ -1,0 +1,84 @@
+// Checks norm, add, angles and rope against their equations in double precision.
+#include "harness.h"
+
+namespace stretto::checks {
+namespace {
+
+constexpr int kRows = 70;
+
+// Also expects a row to get the same bits alone. `emit` is as for `run`.
+template <class Emit>
+Array run_rowwise(Subject& subject, const std::vector<Array>& inputs, int width, int start,
+                  const Emit& emit) {
+  const Array out = run(subject.shared, inputs, width, emit, stateless_batch(start, kRows));
+  std::vector<Array> last;
+  for (const Array& input : inputs) last.push_back(input.slice(kRows - 1, 1));
+  expect_same_bits(run(subject.alone, last, width, emit, stateless_batch(start + kRows - 1, 1)),
+                   out.slice(kRows - 1, 1), "a row alone");
+  subject.record("rowwise", out.values);
+  return out;
+}
+
+void check_norm(Subject& subject, int dim, Random& random) {
+  constexpr float kEps = 0.01f;
+  const Array x = random.array(kRows, 3 * dim);
+  const Floats weight = random.floats(dim);
+  const Array out = run_rowwise(subject, {x}, x.width, 0, [&](Program& p, View to, auto& in) {
+    instructions::norm(p, to, in[0], weight, kEps);
+  });
+  for (size_t at = 0; at < x.values.size(); at += dim) {
+    double squares = 0;
+    for (int i = 0; i < dim; ++i) squares += double(x.values[at + i]) * x.values[at + i];
+    for (int i = 0; i < dim; ++i) {
+      const double wanted = x.values[at + i] / std::sqrt(squares / dim + kEps) * weight[i];
+      expect_near(out.values[at + i], wanted, kRounding * std::abs(wanted), "norm");
+    }
+  }
+}
+
+void check_add(Subject& subject, int width, Random& random) {
+  const Array a = random.array(kRows, width), b = random.array(kRows, width);
+  const Array out = run_rowwise(subject, {a, b}, width, 0, [](Program& p, View to, auto& in) {
+    instructions::add(p, to, in[0], in[1]);
+  });
+  for (size_t i = 0; i < a.values.size(); ++i)
+    expect_near(out.values[i], a.values[i] + b.values[i], 0, "add");
+}
+
+void check_rope(Subject& subject, int half, Random& random) {
+  constexpr int kStart = 100'000;
+  constexpr float kMagnitude = 1.25f;
+  const Floats frequencies = random.floats(half);
+  const Array x = random.array(kRows, 4 * half);
+  const Array angles = run_rowwise(subject, {}, 2 * half, kStart, [&](Program& p, View to, auto&) {
+    instructions::angles(p, to, frequencies, kMagnitude);
+  });
+  const Array out =
+      run_rowwise(subject, {x, angles}, x.width, 0,
+                  [](Program& p, View to, auto& in) { instructions::rope(p, to, in[0], in[1]); });
+  for (int row = 0; row < kRows; ++row) {
+    for (int i = 0; i < half; ++i) {
+      const double angle = float(kStart + row) * frequencies[i];
+      const double cos = std::cos(angle) * kMagnitude, sin = std::sin(angle) * kMagnitude;
+      for (int at = i; at < x.width; at += 2 * half) {
+        const double a = x[row][at], b = x[row][at + half];
+        expect_near(out[row][at], a * cos - b * sin, kRounding, "rope");
+        expect_near(out[row][at + half], b * cos + a * sin, kRounding, "rope");
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void check_rowwise(Subject& subject) {
+  Random random;
+  for (int size : {1, 7, 16, 17, 100}) {
+    subject.doing = "rows of size " + std::to_string(size);
+    check_norm(subject, size, random);
+    check_add(subject, size, random);
+    check_rope(subject, size, random);
+  }
+}
+
+}  // namespace stretto::checks
