@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from stretto.backends.native import _core
+
 ROOT = Path(__file__).parents[2]
 HOST = {"arm64": "aarch64"}.get(platform.machine(), platform.machine())
 INSTALL = "Run `make system-packages` to install it."
@@ -36,14 +38,16 @@ def gcc(architecture):
 
 
 def _sanitized(name, sanitizers, only):
+    """Unoptimised, since optimising the instrumented tiles takes many minutes."""
     flags = f"-fsanitize={sanitizers} -fno-sanitize-recover=all -gline-tables-only"
-    return Build(name, "clang++", flags, only, ("-DCMAKE_CXX_FLAGS_RELEASE=-O1",))
+    return Build(name, "clang++", flags, only, ("-DCMAKE_CXX_FLAGS_RELEASE=-O0",))
 
 
 EMULATED_SETS = ("emulated_avx512", "emulated_avx512_vnni", "emulated_avx512_bf16")
 CLANG = Build("clang", "clang++", options=("-DSTRETTO_EMULATE=ON",))
-# Every instruction set shares the kernels' indexing, and all of the threading.
-ADDRESS = _sanitized("address", "address,undefined", ("portable",))
+# The instruction sets share their indexing, but for the size of a tile, and all of their threading.
+BEST = _core.instruction_sets()[-1]
+ADDRESS = _sanitized("address", "address,undefined", ("portable", BEST))
 THREAD = _sanitized("thread", "thread", ("portable",))
 
 

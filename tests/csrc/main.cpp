@@ -1,5 +1,5 @@
-// Checks every instruction set that this processor runs, or those that the arguments name, and
-// prints a line of "instruction-set topic digest" for each kind of result.
+// Checks every instruction set that this processor runs, and prints a line of
+// "instruction-set topic digest" for each kind of result.
 #include <cinttypes>
 
 #include "harness.h"
@@ -48,12 +48,10 @@ bool passes(const InstructionSet& set) {
 }  // namespace
 }  // namespace stretto::checks
 
-int main(int count, char** arguments) {
+int main() {
   using namespace stretto::checks;
-  const std::vector<std::string> named(arguments + 1, arguments + count);
   check_pool();
   int failures = 0;
-  for (const auto& set : all_sets())
-    if (named.empty() || std::count(named.begin(), named.end(), set.name)) failures += !passes(set);
+  for (const auto& set : all_sets()) failures += !passes(set);
   return failures > 0;
 }

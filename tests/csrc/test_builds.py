@@ -27,7 +27,7 @@ def test_clang_with_emulated_avx512():
 
 @pytest.mark.parametrize("build", [ADDRESS, THREAD], ids=lambda build: build.name)
 def test_the_sanitizers_find_nothing(build):
-    assert list(check(build)) == ["portable"]
+    assert set(check(build)) == set(build.only)
 
 
 @pytest.mark.parametrize(("architecture", "cpu"), PROCESSORS)
@@ -39,7 +39,7 @@ def kind_of_arithmetic(isa, topic):
     if isa == "portable":
         return "multiply, then add"
     if isa.endswith("avx512_bf16") and topic == "linear_bf16":
-        return "bf16 dot product"
+        return f"the dot product of {isa}"  # a processor's and the emulated one are not compared
     return "fused multiply-add"
 
 
