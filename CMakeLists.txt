@@ -36,9 +36,14 @@ target_link_libraries(stretto_core PUBLIC Threads::Threads)
 
 # Without these, a tile's sums spill out of registers.
 if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
-  set(KERNEL_FLAGS -mllvm -inline-threshold=10000)  # its `flatten` goes only one call deep
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")
-  set(KERNEL_FLAGS -fno-schedule-insns)  # or gcc moves all of a tile's loads to its start
+  set(KERNEL_FLAGS "SHELL:-mllvm -inline-threshold=10000")  # its `flatten` goes only one call deep
+endif()
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")  # the schedulers hoist too many loads
+  if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
+    list(APPEND KERNEL_FLAGS "SHELL:-mllvm -enable-misched=false")
+  else()
+    list(APPEND KERNEL_FLAGS -fno-schedule-insns)
+  endif()
 endif()
 
 # Compiles the one kernel source into `target`, in the namespace `isa`, with the flags that follow.
