@@ -34,7 +34,11 @@ def gcc(architecture):
     if architecture == HOST:
         return Build("gcc", "g++")
     options = ("-DCMAKE_SYSTEM_NAME=Linux", f"-DCMAKE_SYSTEM_PROCESSOR={architecture}")
-    return Build(f"gcc-{architecture}", f"{architecture}-linux-gnu-g++", "-static", (), options)
+    compiler = f"{architecture}-linux-gnu-g++"
+    if architecture == "aarch64":
+        return Build("gcc-aarch64", compiler, "-static", (), options)
+    # qemu has no AVX-512, and version 7.2 misreads some of the gathers that the vectoriser makes.
+    return Build("gcc-x86_64", compiler, "-static -fno-tree-vectorize", ("avx2",), options)
 
 
 def _sanitized(name, sanitizers, only):

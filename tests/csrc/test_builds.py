@@ -11,10 +11,11 @@ pytestmark = pytest.mark.slow
 # higher instruction set has leaked into a lower one's path.
 PROCESSORS = {
     ("x86_64", "Nehalem"): ["portable"],
-    ("x86_64", "Haswell"): ["portable", "avx2"],
     ("aarch64", "cortex-a53"): ["portable"],
     ("aarch64", "cortex-a76"): ["portable", "neon"],
 }
+if HOST != "x86_64":  # which runs AVX2 itself
+    PROCESSORS["x86_64", "max"] = ["portable", "avx2"]
 
 
 def test_gcc():
