@@ -35,7 +35,7 @@ def is_healthy(port: int) -> bool:
 def complete(port: int, request: Request) -> Completion:
     """Streams a greedy completion, and checks that it has exactly the length asked for."""
     body = {
-        "model": MODEL_NAME,
+        "model": request.adapter or MODEL_NAME,
         "prompt": request.prompt,
         "max_tokens": request.output_tokens,
         "temperature": 0,

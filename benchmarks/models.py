@@ -1,4 +1,4 @@
-"""Provides the two models that are measured: a small real one, and a larger random one."""
+"""Provides the models that are measured: small real ones, and shapes with random weights."""
 
 import json
 import shutil
@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks.cache import cached
 
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_FLAN_T5 = "google/flan-t5-small"
 _TEXT_FILES = (
     "generation_config.json",
     "special_tokens_map.json",
@@ -24,6 +25,20 @@ _SHAPE_1B = {
     "tie_word_embeddings": True,
 }
 _SEED_1B = 0
+_SHAPE_MAMBA2 = {
+    "architectures": ["Mamba2ForCausalLM"],
+    "model_type": "mamba2",
+    "hidden_size": 768,
+    "num_hidden_layers": 24,
+    "expand": 2,
+    "num_heads": 24,
+    "head_dim": 64,
+    "n_groups": 1,
+    "state_size": 128,
+    "conv_kernel": 4,
+    "tie_word_embeddings": True,
+}
+_SEED_MAMBA2 = 0
 
 
 @dataclass(frozen=True)
@@ -36,11 +51,7 @@ class Model:
 
 def smollm2() -> Model:
     """Shows overheads and attention."""
-    from huggingface_hub import snapshot_download
-
-    files = ["config.json", "model.safetensors", *_TEXT_FILES]
-    folder = Path(snapshot_download(_SMOLLM2, allow_patterns=files))
-    return Model("SmolLM2-135M-Instruct", _SMOLLM2, folder, trained=True)
+    return _from_hub(_SMOLLM2)
 
 
 def shape_1b() -> Model:
@@ -49,7 +60,27 @@ def shape_1b() -> Model:
     return Model("The 1B shape", str(folder), folder, trained=False)
 
 
+def flan_t5() -> Model:
+    """An encoder-decoder model."""
+    return _from_hub(_FLAN_T5)
+
+
+def shape_mamba2() -> Model:
+    """A recurrent model: a Mamba-2 of 130M random weights, with SmolLM2's tokenizer."""
+    folder = cached(f"models/mamba2-130m-seed{_SEED_MAMBA2}", _write_mamba2)
+    return Model("The Mamba-2 shape of 130M", str(folder), folder, trained=False)
+
+
+# Those that llama.cpp is measured on too.
 MODELS: dict[str, Callable[[], Model]] = {"smollm2": smollm2, "1b": shape_1b}
+
+
+def _from_hub(name: str) -> Model:
+    from huggingface_hub import snapshot_download
+
+    files = ["config.json", "model.safetensors", *_TEXT_FILES]
+    folder = Path(snapshot_download(name, allow_patterns=files))
+    return Model(name.rpartition("/")[2], name, folder, trained=True)
 
 
 def _write_1b(folder: Path) -> None:
@@ -58,5 +89,19 @@ def _write_1b(folder: Path) -> None:
     donor = smollm2().folder
     config = json.loads((donor / "config.json").read_text()) | _SHAPE_1B
     write_random_llama(folder, config, _SEED_1B)
+    _copy_text_files(donor, folder)
+
+
+def _write_mamba2(folder: Path) -> None:
+    from benchmarks.random_mamba import write_random_mamba2
+
+    donor = smollm2().folder
+    config = json.loads((donor / "config.json").read_text())
+    vocabulary = {key: config[key] for key in ("vocab_size", "bos_token_id", "eos_token_id")}
+    write_random_mamba2(folder, _SHAPE_MAMBA2 | vocabulary, _SEED_MAMBA2)
+    _copy_text_files(donor, folder)
+
+
+def _copy_text_files(donor: Path, folder: Path) -> None:
     for name in _TEXT_FILES:
         shutil.copyfile(donor / name, folder / name)

@@ -20,13 +20,16 @@ def write_random_llama(folder: Path, config: dict[str, Any], seed: int) -> None:
             return torch.ones(shape)
         return torch.empty(shape).normal_(std=_WEIGHT_STD, generator=generator)
 
-    weights = {f"model.{name}.weight": draw(shape).bfloat16() for name, shape in _shapes(config)}
+    weights = {
+        f"model.{name}.weight": draw(shape).bfloat16() for name, shape in llama_shapes(config)
+    }
     folder.mkdir()
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
-def _shapes(config: dict[str, Any]) -> Iterator[tuple[str, tuple[int, ...]]]:
+def llama_shapes(config: dict[str, Any]) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """Each module's name, with the shape of its weight."""
     width, inner = config["hidden_size"], config["intermediate_size"]
     kv_width = width // config["num_attention_heads"] * config["num_key_value_heads"]
     layer = {

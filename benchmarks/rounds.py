@@ -1,5 +1,6 @@
 """Decides the order in which the sides are timed, and which of a side's settings is kept."""
 
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -15,6 +16,10 @@ class Run:
     setting: str
     seed: int
     timing: Timing
+
+
+def median_s(runs: Sequence[Run], side: str) -> float:
+    return statistics.median(run.timing.seconds for run in runs if run.side == side)
 
 
 def take_turns(

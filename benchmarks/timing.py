@@ -2,14 +2,15 @@
 
 import statistics
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
 from benchmarks.client import complete
 from benchmarks.errors import BenchmarkError
-from benchmarks.workloads import Request, Workload, make_requests
+from benchmarks.workloads import Request, Workload, make_requests, with_adapters
 
 _PROBE = Request("The capital of Italy is Rome. The capital of France is", 8)
 _PROBE_ANSWER = "Paris"
@@ -21,19 +22,20 @@ class Timing:
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
-    first_token_p50_s: float
-    gap_p99_s: float
+    # These two are known only where the answers are streamed.
+    first_token_p50_s: float | None = None
+    gap_p99_s: float | None = None
 
 
-def warm_up(port: int, *, check_text: bool) -> None:
+def warm_up(port: int, *, check_text: bool, adapter: str | None = None) -> None:
     """Sends one short request. With `check_text`, a server that answers nonsense is an error."""
-    text = complete(port, _PROBE).text
+    text = complete(port, replace(_PROBE, adapter=adapter)).text
     if check_text and _PROBE_ANSWER not in text:
         raise BenchmarkError(f"{_PROBE.prompt!r} went on with {text!r}, not {_PROBE_ANSWER!r}.")
 
 
-def time_workload(port: int, workload: Workload, seed: int) -> Timing:
-    requests = make_requests(workload, seed)
+def time_workload(port: int, workload: Workload, seed: int, adapters: Sequence[str] = ()) -> Timing:
+    requests = with_adapters(make_requests(workload, seed), adapters)
     clients = ThreadPoolExecutor(workload.clients)
     try:
         start = time.perf_counter()

@@ -1,13 +1,16 @@
 """Defines the four serving workloads, and draws their requests from a seed."""
 
 import random
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
 
 
 @dataclass(frozen=True)
 class Request:
     prompt: str
     output_tokens: int
+    adapter: str | None = None
 
 
 @dataclass(frozen=True)
@@ -45,14 +48,20 @@ def make_requests(workload: Workload, seed: int) -> list[Request]:
     rng = random.Random(f"{workload.name}{seed}")
     words = _WORDS.split()
     shared = rng.choices(words, k=workload.shared_words)
-    prompt_lengths = _lengths(workload.prompt_words, workload.requests, rng)
-    output_lengths = _lengths(workload.output_tokens, workload.requests, rng)
+    prompt_lengths = spread_lengths(workload.prompt_words, workload.requests, rng)
+    output_lengths = spread_lengths(workload.output_tokens, workload.requests, rng)
     return [
         Request(" ".join(shared + rng.choices(words, k=prompt_length)), output_length)
         for prompt_length, output_length in zip(prompt_lengths, output_lengths, strict=True)
     ]
 
 
-def _lengths(mean: int, count: int, rng: random.Random) -> list[int]:
+def with_adapters(requests: Sequence[Request], adapters: Sequence[str]) -> list[Request]:
+    """Deals the adapters out in turn, so that neighbouring requests differ. There may be none."""
+    names = cycle(adapters)
+    return [replace(request, adapter=next(names, None)) for request in requests]
+
+
+def spread_lengths(mean: int, count: int, rng: random.Random) -> list[int]:
     """Evenly spaced from half the mean to one and a half times it, so every seed is equal work."""
     return rng.sample([round(mean * (0.5 + (i + 0.5) / count)) for i in range(count)], count)

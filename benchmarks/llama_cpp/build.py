@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks.cache import cached
 from benchmarks.command import progress
+from benchmarks.environments import environment_python
 from benchmarks.hardware import describe_cpu
 from benchmarks.processes import call
 
@@ -22,13 +23,12 @@ _OPTIONS = (
     "-DLLAMA_OPENSSL=OFF",
 )
 # In place of the converter's requirements file, which names another torch and another index.
-_TORCH = "torch==2.13.0"
 _CONVERTER_NEEDS = ("transformers==4.57.6", "sentencepiece", "protobuf")
 
 
 def peer_python() -> Path:
     """The interpreter of the peer's own virtual environment."""
-    return cached(f"{_PACKAGE}-venv", _make_environment) / "bin" / "python"
+    return environment_python(_PACKAGE, *_CONVERTER_NEEDS)
 
 
 def source_folder() -> Path:
@@ -50,14 +50,6 @@ def binary_folder() -> Path:
         call(cmake, "--build", build, "--parallel", os.cpu_count() or 1, "--target", *_TARGETS)
         stamp.write_text(cpu)
     return build / "bin"
-
-
-def _make_environment(folder: Path) -> None:
-    # The folder is moved afterwards. That breaks its scripts, but not `python -m`.
-    call(sys.executable, "-m", "venv", folder)
-    install = (folder / "bin" / "python", "-m", "pip", "install")
-    call(*install, _TORCH)
-    call(*install, *_CONVERTER_NEEDS)
 
 
 def _fetch(folder: Path) -> None:

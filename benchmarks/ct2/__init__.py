@@ -1,0 +1,1 @@
+"""CTranslate2, the peer for encoder-decoder models."""
