@@ -67,8 +67,7 @@ endfunction()
 
 add_kernels(stretto_core portable portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  # Generic tuning splits unaligned 256-bit loads, for processors that had no AVX2 anyway.
-  set(AVX2 -mavx2 -mfma -mf16c -mtune=haswell)
+  set(AVX2 -mavx2 -mfma -mf16c)
   set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   set(VNNI ${AVX512} -mavx512vnni -DSTRETTO_VNNI)
   add_kernels(stretto_core avx2 avx2 ${AVX2})
