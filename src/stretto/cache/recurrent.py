@@ -68,6 +68,7 @@ class SlotClaim(RollingClaim):
         for position in sorted({*self._chain.marks, *(position for position, _ in self._rolling)}):
             for block in self.cached(position):
                 self.pool.give_back(self.pool.share(block))
+        self._rolling.clear()  # it may resume before them, and make them again
 
     def _is_kept(self, position: int) -> bool:
         return position in self._chain.marks or position % _SPARSE_TOKENS == 0
