@@ -57,7 +57,8 @@ class Cache:
         self._share_prefixes = share_prefixes
         self._in_flight_tokens = in_flight_tokens
         # Names alone, kept longer than state is, to tell where a new prompt parts from old ones.
-        self._seen: OrderedDict[bytes, None] = OrderedDict()
+        # One that is yet to be computed has the marks of the first sequence that will compute it.
+        self._seen: OrderedDict[bytes, set[int] | None] = OrderedDict()
 
     def open(
         self,
@@ -72,6 +73,8 @@ class Cache:
         scope = None if self._share_prefixes else request_id
         origin = ascii((self._identity, salt, scope, adapter and adapter.digest))
         chain, saves = Chain(link(origin.encode(), encoder_token_ids), token_ids), list[Save]()
+        if self._share_prefixes:
+            self._mark_parting(chain)
         groups = self._claim_groups(chain, len(encoder_token_ids), saves)
         claims = [*groups, *([AdapterClaim(adapter, self.ledger)] if adapter else [])]
         return Holding(chain, claims, [claim.table for claim in groups], saves, adapter)
@@ -112,9 +115,20 @@ class Cache:
         needs = [claim.bytes_to_admit(cached, tokens) for claim in holding.claims]
         return sum(needs[: len(self.pools)]) <= self.ledger.room_bytes < sum(needs)
 
+    def lacks_adapter_beside(self, others: list[Holding], holding: Holding, tokens: int) -> bool:
+        """Whether it might not fit with a new adapter, even if only `others` held anything."""
+        if any(other.adapter is holding.adapter for other in others):
+            return False
+        lengths = {other: other.reserved_tokens for other in others} | {holding: tokens}
+        nbytes = sum(adapter.nbytes for adapter in {h.adapter for h in lengths} if adapter)
+        for member, length in lengths.items():
+            pooled = (claim for claim in member.claims if isinstance(claim, PoolClaim))
+            nbytes += sum(claim.quota(length) * claim.pool.block_bytes for claim in pooled)
+        return nbytes > self.ledger.budget_bytes
+
     def admit(self, holding: Holding, cached: int, tokens: int) -> bool:
         """Takes the cached prefix and reserves room for `tokens` in all, or does nothing."""
-        claims, chain = holding.claims, holding.chain
+        claims = holding.claims
         if sum(claim.bytes_to_admit(cached, tokens) for claim in claims) > self.ledger.room_bytes:
             return False
         for claim in claims:
@@ -123,9 +137,7 @@ class Cache:
         for claim in claims:
             claim.begin()
         holding.computed = holding.planned = cached
-        ends = block_ends(0, len(chain.token_ids)) if self._seen else ()
-        parting = max((end for end in ends if chain.name_at(end) in self._seen), default=0)
-        chain.marks |= {cached, parting}
+        holding.chain.marks.add(cached)
         return True
 
     def reserve(self, holding: Holding, tokens: int) -> bool:
@@ -154,11 +166,7 @@ class Cache:
         for claim in holding.claims:
             claim.land(start, end)
         for block_end in block_ends(max(start, 0), end) if self._share_prefixes else ():
-            name = holding.chain.name_at(block_end)
-            self._seen[name] = None
-            self._seen.move_to_end(name)
-            if len(self._seen) > _MOST_SEEN_BLOCKS:
-                self._seen.popitem(last=False)
+            self._see(holding.chain.name_at(block_end), None)
 
     def release(self, holding: Holding) -> None:
         """Gives back everything at once. What was published stays for as long as there is room."""
@@ -170,6 +178,22 @@ class Cache:
             claim.release()
         holding.computed = holding.planned = holding.reserved_tokens = 0
         holding.activations = None
+
+    def _mark_parting(self, chain: Chain) -> None:
+        """On arrival, since the other prompt may be past that place when this one's turn comes."""
+        names = {end: chain.name_at(end) for end in block_ends(0, len(chain.token_ids))}
+        if parting := max((end for end, name in names.items() if name in self._seen), default=0):
+            chain.marks.add(parting)
+            if marks := self._seen[names[parting]]:
+                marks.add(parting)
+        for name in names.values():
+            self._see(name, self._seen.get(name) or chain.marks)
+
+    def _see(self, name: bytes, marks: set[int] | None) -> None:
+        self._seen[name] = marks
+        self._seen.move_to_end(name)
+        if len(self._seen) > _MOST_SEEN_BLOCKS:
+            self._seen.popitem(last=False)
 
     def _claim_groups(
         self, chain: Chain, encoder_tokens: int, saves: list[Save]

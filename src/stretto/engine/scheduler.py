@@ -53,10 +53,14 @@ class Scheduler:
         plan = []
         for sequence in sorted(running, key=_decoding_first):
             tokens = min(sequence.gap, budget)
-            if tokens > 0 and sequence not in stalled:
-                span = self._put_in_flight(sequence, tokens)
-                plan.append(span)
-                budget -= sequence.work(span.start, span.end)
+            if tokens <= 0 or sequence in stalled:
+                continue
+            end = sequence.reach(tokens)
+            work = sequence.work(sequence.planned, end)
+            # What cannot be cut may pass the budget, but only beside streams alone.
+            if work <= budget or all(0 <= span.start == span.end - 1 for span in plan):
+                plan.append(self._put_in_flight(sequence, end))
+                budget -= work
         return plan
 
     def land(self, plan: Plan, outcomes: Outcomes) -> list[Update]:
@@ -97,12 +101,8 @@ class Scheduler:
 
     def _admit(self, budget: int) -> None:
         """Starts waiting sequences in order, for as long as this step has tokens for them."""
-        cache, running, waiting, held_back = (
-            self._cache,
-            self.roster.running,
-            self.roster.waiting,
-            0,
-        )
+        cache, running, waiting = self._cache, self.roster.running, self.roster.waiting
+        held_back = 0
         while held_back < len(waiting):  # the live list, which whoever gives way joins in its place
             sequence = waiting[held_back]
             priority = sequence.request.priority
@@ -114,13 +114,24 @@ class Scheduler:
                 held_back += 1
             elif len(running) < self._max_running and cache.admit(holding, cached, tokens):
                 self.roster.start(sequence, cached)
-            elif not self._pause_one(priority + 1):
-                if not cache.lacks_only_adapter(holding, cached, tokens):
-                    return
+            elif self._waits_for_adapter(sequence, cached, tokens):
                 held_back += 1
+            elif not self._pause_one(priority + 1):
+                return
 
-    def _put_in_flight(self, sequence: Sequence, tokens: int) -> Span:
-        start, end = sequence.planned, sequence.reach(tokens)
+    def _waits_for_adapter(self, sequence: Sequence, cached: int, tokens: int) -> bool:
+        """It lets others by or it pauses them. If it did both, they might never get anywhere."""
+        running, priority = self.roster.running, sequence.request.priority
+        if sequence.holding.adapter is None:
+            return False
+        victim = self._policy.victim(running)
+        if victim is None or victim.request.priority <= priority:
+            return self._cache.lacks_only_adapter(sequence.holding, cached, tokens)
+        staying = [s.holding for s in running if s.request.priority <= priority]
+        return self._cache.lacks_adapter_beside(staying, sequence.holding, tokens)
+
+    def _put_in_flight(self, sequence: Sequence, end: int) -> Span:
+        start = sequence.planned
         self._cache.grow(sequence.holding, end)
         samples = end == sequence.known and sequence.max_tokens > 0
         if sequence.status is RequestStatus.PREFILL:
