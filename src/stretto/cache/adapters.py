@@ -13,7 +13,7 @@ class CachedAdapter:
     def __init__(self, digest: str, nbytes: int, load: Callable[[], Adapter]) -> None:
         self.digest = digest
         self.nbytes = nbytes
-        self.load = load
+        self._load = load
         self.holders = 0
         self.charged = False
         self._weights: Adapter | None = None
@@ -21,7 +21,7 @@ class CachedAdapter:
     def weights(self) -> Adapter:
         """Only for a holder. It reads the files if it must, and so may raise `ModelError`."""
         if self._weights is None:
-            self._weights = self.load()
+            self._weights = self._load()
         return self._weights
 
     def evict(self) -> None:

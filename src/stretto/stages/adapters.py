@@ -1,9 +1,10 @@
 """Turns the adapter that a request names into one that the cache can hold."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from stretto.backends.backend import Adapter, Backend
 from stretto.backends.weights import FloatFormat, LowRank
@@ -26,19 +27,26 @@ class Adapters:
         # Beside quantised weights, float32 would be precision that only costs time.
         self._format: FloatFormat = "f16" if quantised else "f32"
         self._known: WeakValueDictionary[str, CachedAdapter] = WeakValueDictionary()
+        self._sources: WeakKeyDictionary[CachedAdapter, list[AdapterSource]] = WeakKeyDictionary()
 
     def find(self, source: AdapterSource) -> CachedAdapter:
         """Raises `ModelError` if the files are not what the front checked."""
-        load = partial(self._load, source)
         adapter = self._known.get(source.digest)
         if adapter is None:
             nbytes = self._backend.adapter_bytes(self._read(source), self._format)
-            adapter = self._known[source.digest] = CachedAdapter(source.digest, nbytes, load)
-        adapter.load = load  # the newest folder is the likeliest to be there still
+            sources = [source]
+            adapter = CachedAdapter(source.digest, nbytes, partial(self._load, sources))
+            self._known[source.digest], self._sources[adapter] = adapter, sources
+        elif source not in self._sources[adapter]:
+            self._sources[adapter].append(source)
         return adapter
 
-    def _load(self, source: AdapterSource) -> Adapter:
-        return self._backend.adapter(self._read(source), self._format)
+    def _load(self, sources: list[AdapterSource]) -> Adapter:
+        """Any folder that still has the content will do."""
+        for source in sources[:-1]:
+            with suppress(ModelError):
+                return self._backend.adapter(self._read(source), self._format)
+        return self._backend.adapter(self._read(sources[-1]), self._format)
 
     def _read(self, source: AdapterSource) -> list[LowRank]:
         lora = read_adapter(Path(source.folder), self.shapes)

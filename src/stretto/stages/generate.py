@@ -149,7 +149,11 @@ class GenerateStage:
 
     def abort(self, request_id: str, choice: int | None = None) -> None:
         self._scheduler.abort(request_id, choice)
-        self._refusals = [u for u in self._refusals if u.request_id != request_id]
+        self._refusals = [
+            update
+            for update in self._refusals
+            if update.request_id != request_id or choice not in (None, update.choice)
+        ]
 
     def stats(self) -> StageStats:
         roster, ledger = self._scheduler.roster, self._host.ledger
