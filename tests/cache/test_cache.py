@@ -7,12 +7,12 @@ from stretto.backends.registry import open_backend
 from stretto.backends.state import Paged, StateGroup
 from stretto.cache.cache import Cache
 from stretto.cache.ledger import Ledger
-from tests.support.simulation import SimulatedStore
+from tests.support.simulated_store import SimulatedStore
 
 
 def new_cache(ledger, *block_bytes, identity="model"):
     stores = [SimulatedStore(size, ledger.budget_bytes) for size in block_bytes or [1]]
-    return Cache(stores, ledger, identity, share_prefixes=True)
+    return Cache(stores, ledger, identity, share_prefixes=True, in_flight_tokens=64)
 
 
 def hold(cache, tokens, salt=None):
@@ -43,7 +43,7 @@ def test_only_whole_blocks_of_the_same_prefix_are_found():
 def test_names_depend_on_the_model_and_the_salt():
     roots = [("a", None), ("b", None), ("a", ""), ("a", "None"), ("a", "bc"), ("ab", "c")]
     names = {
-        new_cache(Ledger(1), identity=identity).open([0] * 16, salt).names_up_to(16)[0]
+        new_cache(Ledger(1), identity=identity).open([0] * 16, salt).chain.name_at(16)
         for identity, salt in roots
     }
     assert len(names) == len(roots)
@@ -99,7 +99,7 @@ def test_a_refused_admission_takes_nothing():
 def test_a_prefix_is_found_only_as_far_as_every_group_has_it():
     ledger = Ledger(2 * (2 + 3))
     cache = new_cache(ledger, 2, 3)
-    assert cache.longest_sequence() == 32
+    assert cache.longest_sequence(2**20) == 32
     leave(cache, range(32))
     leave(new_cache(ledger, 1, identity="other"), [9] * 16)
     assert found(cache, range(32)) == 16
@@ -129,8 +129,8 @@ def test_eviction_across_pools_gives_the_memory_back_to_the_system():
     )
 
     def fill(store):
-        cache = Cache([store], ledger, str(store.group), share_prefixes=True)
-        holding = hold(cache, range(cache.longest_sequence()))
+        cache = Cache([store], ledger, str(store.group), share_prefixes=True, in_flight_tokens=64)
+        holding = hold(cache, range(cache.longest_sequence(2**20)))
         for block in holding.tables[0]:
             store.memory.block(block)[:] = 1
         cache.release(holding)

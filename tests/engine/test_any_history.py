@@ -8,10 +8,18 @@ import random
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from stretto.engine.policies import POLICIES
-from tests.support.simulation import Simulation, right_answer
+from tests.support.simulated_store import FULL
+from tests.support.simulation import MODELS, Simulation, right_answer
 from tests.support.stages import assert_whole
 
 _EDGES = [1, 2, 15, 16, 17, 31, 32, 33, 48]
@@ -24,16 +32,22 @@ def forked_prompt(length, fork, branch):
 
 
 class Scheduling(RuleBasedStateMachine):
+    def __init__(self, state):
+        super().__init__()
+        self.state = state
+
     @initialize(
         blocks=st.integers(2, 9),
         policy=st.sampled_from(list(POLICIES)),
         budget=st.sampled_from([512, 40, 16, 5, 1]),
         max_running=st.sampled_from([8, 3, 1]),
-        block_bytes=st.sampled_from([(1,), (2, 3), (1, 4, 4)]),
+        sizes=st.sampled_from([(1,), (2, 3), (4, 1, 4)]),
         share_prefixes=st.sampled_from([True, True, False]),
     )
-    def start(self, blocks, **options):
-        self.sim = Simulation(blocks, **options)
+    def start(self, blocks, sizes, **options):
+        state = self.state or (FULL,) * len(sizes)
+        block_bytes = (sizes * len(state))[: len(state)]
+        self.sim = Simulation(blocks, state=state, block_bytes=block_bytes, **options)
         self.cancelled = set()
 
     def pick(self, index):
@@ -51,9 +65,15 @@ class Scheduling(RuleBasedStateMachine):
         cache_salt=st.sampled_from([None, None, "salt"]),
         stop_token_ids=st.sampled_from([[], [3]]),
         prompt_logprobs=st.sampled_from([None, None, 0]),
+        adapter=st.sampled_from([None, None, "x", "y"]),
+        encoded=st.sampled_from([17, 17, 1, 40]),
     )
-    def add(self, length, fork, branch, max_tokens, **fields):
-        context = self.sim.cache.longest_sequence()
+    def add(self, length, fork, branch, max_tokens, adapter, encoded, **fields):
+        beside = self.sim.adapters[adapter].nbytes if adapter else 0
+        context = self.sim.cache.longest_sequence(200, beside)
+        if not context:
+            return
+        fields |= {"adapter": adapter, "encoder_token_ids": range(min(encoded, context))}
         prompt = forked_prompt(min(length, context), fork, branch)
         max_tokens = min(max_tokens, context - len(prompt))
         self.sim.add(str(len(self.sim.requests)), prompt, max_tokens=max_tokens, **fields)
@@ -115,29 +135,69 @@ class Scheduling(RuleBasedStateMachine):
                     assert answer == right
 
 
-TestScheduling = Scheduling.TestCase
-TestScheduling.settings = settings(
-    max_examples=150,
-    stateful_step_count=60,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
+@pytest.mark.parametrize("model", MODELS)
+def test_any_history_keeps_memory_accounted_for_and_answers_right(model):
+    state = () if model == "paged" else MODELS[model]  # as one group, or as several
+    run_state_machine_as_test(
+        lambda: Scheduling(state),
+        settings=settings(
+            max_examples=150 if model == "paged" else 25,
+            stateful_step_count=60,
+            derandomize=True,
+            deadline=None,
+            database=None,
+            suppress_health_check=list(HealthCheck),
+        ),
+    )
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_long_and_busy_history_in_a_small_cache(model):
+    """Longer than the machine's histories, so that state is evicted and made again many times."""
+    for seed in range(3):
+        rng = random.Random(seed)
+        machine = Scheduling(MODELS[model])
+        machine.start(
+            rng.randint(2, 10),
+            rng.choice([(1,), (2, 3), (4, 1, 4)]),
+            policy=rng.choice(list(POLICIES)),
+            budget=rng.choice([512, 40, 16, 5]),
+            share_prefixes=rng.random() < 0.8,
+        )
+        for _ in range(25):
+            machine.add(
+                length=rng.choice(_EDGES),
+                fork=rng.choice([99, 99, 0, 16, 32]),
+                branch=rng.randrange(2),
+                max_tokens=rng.choice([70, 40, 3]),
+                adapter=rng.choice([None, None, None, "x", "y"]),
+                encoded=rng.choice([17, 17, 40]),
+                n=rng.choice([1, 1, 2]),
+                priority=rng.choice([0, 0, 1, -1]),
+            )
+            for action in rng.choices([machine.pause, machine.resume, machine.resume], k=3):
+                machine.run_two_deep(rng.randint(1, 20))
+                action(rng.randrange(64))
+            if rng.random() < 0.2:
+                machine.cancel(rng.randrange(64), None)
+        machine.teardown()
 
 
 @pytest.mark.parametrize("depth", [1, 2])
 @pytest.mark.parametrize("share_prefixes", [True, False])
-@pytest.mark.parametrize("seed", range(4))
-def test_requests_take_turns_in_a_small_cache_without_thrashing(seed, share_prefixes, depth):
-    rng = random.Random(seed)
-    sim = Simulation(12, budget=rng.choice([24, 512]), share_prefixes=share_prefixes)
-    needed = 0
-    for index in range(12):
-        length, max_tokens = rng.randint(5, 60), rng.randint(40, 100)
-        prompt = forked_prompt(length, 0, index)
-        needed += sim.add(str(index), prompt, max_tokens=max_tokens).final_length
-    sim.drain(depth)
-    sim.assert_all_right()
-    assert sim.roster.pauses >= 5
-    assert sim.computed_tokens < 2 * needed
+@pytest.mark.parametrize("model", MODELS)
+def test_requests_take_turns_in_a_small_cache_without_thrashing(model, share_prefixes, depth):
+    state = MODELS[model]
+    for seed in range(4):
+        rng = random.Random(seed)
+        options = {"budget": rng.choice([24, 512]), "share_prefixes": share_prefixes}
+        sim = Simulation(state=state, cache_bytes=12 * min(len(state), 3), **options)
+        needed = 0
+        for index in range(12):
+            length, max_tokens = rng.randint(5, 60), rng.randint(40, 100)
+            sequence = sim.add(str(index), forked_prompt(length, 0, index), max_tokens=max_tokens)
+            needed += sequence.final_length + len(sequence.request.encoder_token_ids)
+        sim.drain(depth)
+        sim.assert_all_right()
+        assert sim.roster.pauses == 0 if model == "recurrent" else sim.roster.pauses >= 5
+        assert sim.computed_tokens < 2 * needed

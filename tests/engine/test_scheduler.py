@@ -14,7 +14,8 @@ def test_a_prompt_is_cut_to_the_budget_and_its_last_position_gives_the_first_tok
     sequence = sim.add("a", range(40), max_tokens=2)
     assert sequence.status is RequestStatus.QUEUED
     assert [sim.step(), sim.step()] == [[("a", 0, 16)], [("a", 16, 32)]]
-    assert (sequence.status, sim.answers) == (RequestStatus.PREFILL, {})
+    assert (sequence.status, sim.answers["a", 0].token_ids) == (RequestStatus.PREFILL, [])
+    assert sim.answers["a", 0].last.prefill_tokens == 16  # only the first chunk is reported
     assert sim.step() == [("a", 32, 40)]
     assert (sequence.status, len(sim.answers["a", 0].token_ids)) == (RequestStatus.DECODE, 1)
     assert sim.step() == [("a", 40, 41)]

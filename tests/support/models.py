@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from stretto.config import EngineConfig
+from stretto.engine.request import AdapterSource
 from stretto.stages.inspect import prompt_logits
 
 VOCAB_SIZE = 203
@@ -23,31 +24,82 @@ _SIZES = {
 }
 
 
+_T5 = {"d_model": 72, "d_ff": 100, "d_kv": 10, "num_heads": 5, "num_layers": 3}
+_T5 |= {"num_decoder_layers": 2, "decoder_start_token_id": 0, "relative_attention_max_distance": 50}
+_GRANITE = {"mamba_n_heads": 9, "mamba_d_state": 10, "mamba_chunk_size": 32}
+_GRANITE |= {"shared_intermediate_size": 44, "embedding_multiplier": 3.0, "logits_scaling": 0.8}
+_GRANITE |= {"residual_multiplier": 0.7, "attention_multiplier": 0.2}
+
+
 @dataclass(frozen=True)
 class Recipe:
     """A transformers model type, and where its config differs from the common sizes."""
 
     model_type: str
     settings: dict[str, Any] = field(default_factory=dict)
+    gains: dict[str, float] = field(default_factory=dict)  # for parameters whose names end so
+
+    def but(self, **settings: Any) -> "Recipe":
+        return Recipe(self.model_type, self.settings | settings, self.gains)
 
 
 # A new family needs only a row here to be held to transformers, and to the exactness suite.
 FAMILIES = {
     "llama": Recipe("llama"),
-    "mistral": Recipe("mistral", {"head_dim": 32, "sliding_window": 400}),
+    "mistral": Recipe("mistral", {"head_dim": 32, "sliding_window": 37}),
     "qwen2": Recipe("qwen2", {"tie_word_embeddings": True}),
     "qwen3": Recipe("qwen3", {"head_dim": 40, "num_key_value_heads": 3}),
+    "gemma3": Recipe(
+        "gemma3_text",
+        {
+            "num_hidden_layers": 3,
+            "head_dim": 24,
+            "sliding_window": 21,
+            "sliding_window_pattern": 2,
+            "query_pre_attn_scalar": 50,
+            "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+        },
+        {"embed_tokens.weight": 0.5},
+    ),
+    "mamba": Recipe("mamba", {"state_size": 7}),
+    "mamba2": Recipe(
+        "mamba2",
+        {"state_size": 9, "num_heads": 12, "head_dim": 12, "n_groups": 2, "chunk_size": 32},
+    ),
+    "granite": Recipe(
+        "granitemoehybrid",
+        _GRANITE
+        | {"num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"]}
+        | {"num_local_experts": 5},
+    ),
+    "granite_dense": Recipe(
+        "granitemoehybrid",
+        _GRANITE
+        | {"layer_types": ["attention", "mamba"], "position_embedding_type": "rope"}
+        | {"num_local_experts": 0},
+    ),
+    # T5 leaves the scaling of its scores, and of a tied table, to its weights.
+    "t5": Recipe("t5", _T5, {".q.weight": 0.25, "shared.weight": 7}),
+    "flan_t5": Recipe(
+        "t5",
+        _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
+        {".q.weight": 0.25, "shared.weight": 7},
+    ),
 }
 
 
 def build_model(folder: Path, recipe: Recipe, dtype: str = "float32", seed: int = 0) -> Path:
     """Randomises every parameter: fresh ones give flat logits, which hide mistakes."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
+    sizes = {"vocab_size": VOCAB_SIZE} if recipe.model_type == "t5" else _SIZES
     # A copy, because transformers writes into the nested settings that it is given.
-    settings = json.loads(json.dumps(_SIZES | recipe.settings))
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(recipe.model_type, **settings))
+    settings = json.loads(json.dumps(sizes | recipe.settings))
+    config = AutoConfig.for_model(recipe.model_type, **settings)
+    model = _auto_class(config.is_encoder_decoder).from_config(config)
+    if settings.get("tie_word_embeddings") is False:  # transformers ties every new T5
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
@@ -56,8 +108,24 @@ def build_model(folder: Path, recipe: Recipe, dtype: str = "float32", seed: int 
                 parameter.copy_(noise * 1.5 / parameter.shape[-1] ** 0.5)
             else:
                 parameter.copy_(noise * 0.3 + (0 if name.endswith("bias") else 1))
+            parameter *= next((g for end, g in recipe.gains.items() if name.endswith(end)), 1)
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     return folder
+
+
+def _auto_class(encodes: bool):
+    from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+    return AutoModelForSeq2SeqLM if encodes else AutoModelForCausalLM
+
+
+def has_encoder(folder: Path) -> bool:
+    return json.loads((folder / "config.json").read_text()).get("is_encoder_decoder", False)
+
+
+def encoder_input(folder: Path, count: int = 83, seed: int = 9) -> list[int]:
+    """Empty for a model with no encoder."""
+    return random_tokens(count, seed) if has_encoder(folder) else []
 
 
 def edit_config(folder: Path, *dropped: str, **changes: Any) -> None:
@@ -70,16 +138,33 @@ def random_tokens(count: int, seed: int = 0) -> list[int]:
     return np.random.default_rng(seed).integers(VOCAB_SIZE, size=count).tolist()
 
 
-def reference_logits(folder: Path, token_ids: list[int]) -> np.ndarray:
-    """By transformers, in float32."""
+def reference_model(folder: Path):
     import torch
-    from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return _auto_class(has_encoder(folder)).from_pretrained(folder, dtype=torch.float32)
+
+
+def reference_logits(
+    folder: Path, token_ids: list[int], adapter: AdapterSource | None = None
+) -> np.ndarray:
+    """By transformers and peft, in float32. An encoder reads `encoder_input(folder)`."""
+    import torch
+
+    model, inputs = reference_model(folder), {"input_ids": token_ids}
+    if adapter:
+        from peft import PeftModel
+
+        model = PeftModel.from_pretrained(model, adapter.folder)
+    if has_encoder(folder):
+        inputs = {"input_ids": encoder_input(folder), "decoder_input_ids": token_ids}
     with torch.inference_mode():
-        return model(torch.tensor([token_ids])).logits[0].numpy()
+        tensors = {name: torch.tensor([ids]) for name, ids in inputs.items()}
+        return model(**tensors, use_cache=False).logits[0].numpy()
 
 
-def stretto_logits(folder: Path, token_ids: list[int], **options: Any) -> np.ndarray:
+def stretto_logits(
+    folder: Path, token_ids: list[int], adapter: AdapterSource | None = None, **options: Any
+) -> np.ndarray:
     options = {"kv_cache_dtype": "f32", "threads": 1, "cache_memory": "8MiB"} | options
-    return prompt_logits(EngineConfig(str(folder), **options), token_ids)[0]
+    config = EngineConfig(str(folder), **options)
+    return prompt_logits(config, token_ids, encoder_input(folder), adapter)[0]

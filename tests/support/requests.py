@@ -23,8 +23,19 @@ def resolved(**fields) -> SamplingParams:
     return SamplingParams(**_RESOLVED | fields)
 
 
-def make_request(name, prompt, *, priority=0, bad_word_ids=(), cache_salt=None, **fields):
-    return Request(name, list(prompt), resolved(**fields), priority, list(bad_word_ids), cache_salt)
+def make_request(
+    name,
+    prompt,
+    *,
+    priority=0,
+    bad_word_ids=(),
+    cache_salt=None,
+    adapter=None,
+    encoder_token_ids=(),
+    **fields,
+):
+    rest = priority, list(bad_word_ids), cache_salt, adapter, list(encoder_token_ids)
+    return Request(name, list(prompt), resolved(**fields), *rest)
 
 
 @dataclass
@@ -49,8 +60,11 @@ class Answers(defaultdict):
         for update in updates:
             answer = self[update.request_id, update.choice]
             assert answer.finish_reason is None, "an update came after the end"
+            if not (update.token_ids or update.finish_reason):
+                assert answer.last is None, "only the first update may be empty"
             if update.prompt_scores is not None:
-                assert answer.last is None, "prompt scores come only in the first update"
+                assert answer.prompt_scores is None, "prompt scores come once"
+                assert not answer.token_ids, "prompt scores come with the first token"
                 answer.prompt_scores = update.prompt_scores
             answer.token_ids += update.token_ids
             answer.scores += update.scores or []

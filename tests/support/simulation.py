@@ -1,47 +1,46 @@
 """The scheduler and the cache on a simulated device, which checks every read and write.
 
-In place of keys and values, a position holds a digest of the salt and all tokens up to it. The
+In place of keys and values, a position holds a digest of all that its state depends on. The
 "model" picks each token from that digest, so a request's right answer needs no scheduler.
 """
 
 import zlib
 from collections import Counter, deque
+from functools import partial
 from typing import NamedTuple
 
-from stretto.backends.state import BLOCK_TOKENS
+from stretto.backends.state import BLOCK_TOKENS, Paged, StateSpec
+from stretto.cache.adapters import CachedAdapter
 from stretto.cache.cache import Cache
+from stretto.cache.chain import block_ends
+from stretto.cache.claim import RollingClaim
 from stretto.cache.ledger import Ledger
+from stretto.cache.recurrent import Save
 from stretto.engine.budget import TokenBudget
 from stretto.engine.plan import Outcome, Plan, Span
 from stretto.engine.policies import POLICIES
-from stretto.engine.request import Request, TokenScore, Update
+from stretto.engine.request import AdapterSource, Request, TokenScore, Update
 from stretto.engine.scheduler import Scheduler
 from stretto.engine.sequence import Sequence
 from tests.support.requests import Answer, Answers, make_request
+from tests.support.simulated_store import CROSS, FULL, SLOT, WINDOW, SimulatedStore
 
 _VOCAB_SIZE = 11
+PIECES = 4  # of the encoder, for a model that has one
+MODELS = {
+    "paged": (FULL,),
+    "windowed": (WINDOW,),
+    "partly windowed": (WINDOW, FULL),
+    "recurrent": (SLOT,),
+    "hybrid": (SLOT, FULL),
+    "encoder-decoder": (FULL, CROSS),
+    "everything": (SLOT, FULL, Paged(1, 1, 3), CROSS, WINDOW, SLOT),
+}
 
 
-class SimulatedStore:
-    def __init__(self, block_bytes: int, most_bytes: int) -> None:
-        self.block_bytes = block_bytes
-        self.capacity = most_bytes // block_bytes
-        self.memory: dict[int, list[int | None]] = {}
-
-    def discard(self, block: int) -> None:
-        self.memory.pop(block, None)
-
-    def write(self, table: list[int], position: int, digest: int | None) -> None:
-        block, offset = divmod(position, BLOCK_TOKENS)
-        assert 0 <= table[block] < self.capacity
-        self.memory.setdefault(table[block], [None] * BLOCK_TOKENS)[offset] = digest
-
-    def read(self, table: list[int], length: int) -> list[int | None]:
-        return [digest for block in table for digest in self.memory.get(block, ())][:length]
-
-
-def digests(salt: str | None, token_ids: list[int]) -> list[int]:
-    digest = zlib.crc32(repr(salt).encode())
+def digests(request: Request, token_ids: list[int]) -> list[int]:
+    origin = request.cache_salt, request.adapter, request.encoder_token_ids
+    digest = zlib.crc32(repr(origin).encode())
     return [digest := zlib.crc32(token.to_bytes(4), digest) for token in token_ids]
 
 
@@ -57,9 +56,9 @@ def right_answer(request: Request, choice: int = 0) -> Answer:
     params, tokens = request.params, list(request.prompt_token_ids)
     answer = Answer(finish_reason="length")
     if params.prompt_logprobs is not None and choice == 0:
-        answer.prompt_scores = list(map(_score, tokens[1:], digests(request.cache_salt, tokens)))
+        answer.prompt_scores = list(map(_score, tokens[1:], digests(request, tokens)))
     for _ in range(params.max_tokens):
-        tokens.append(_pick(digests(request.cache_salt, tokens)[-1], request, choice))
+        tokens.append(_pick(digests(request, tokens)[-1], request, choice))
         answer.token_ids.append(tokens[-1])
         if tokens[-1] in params.stop_token_ids:
             answer.finish_reason = "stop"
@@ -70,6 +69,7 @@ def right_answer(request: Request, choice: int = 0) -> Answer:
 class Launched(NamedTuple):
     plan: Plan
     tables: list[list[list[int]]]  # as they were at launch: by span, then group
+    saves: list[list[Save]]
 
 
 class Simulation:
@@ -82,50 +82,81 @@ class Simulation:
         policy: str = "max-utilization",
         budget: int = 512,
         max_running: int = 16,
-        block_bytes: tuple[int, ...] = (1,),
+        state: tuple[StateSpec, ...] = (),
+        block_bytes: tuple[int, ...] = (),
+        adapter_bytes: int = 2,
+        cache_bytes: int | None = None,
         share_prefixes: bool = True,
     ) -> None:
-        self.ledger = Ledger(blocks * sum(block_bytes))
-        self.stores = [SimulatedStore(size, self.ledger.budget_bytes) for size in block_bytes]
-        self.cache = Cache(self.stores, self.ledger, "model", share_prefixes=share_prefixes)
+        """Groups are of full attention, and their blocks of one byte, unless it is said."""
+        state = state or (FULL,) * (len(block_bytes) or 1)
+        block_bytes = block_bytes or (1,) * len(state)
+        self.ledger = Ledger(cache_bytes or blocks * sum(block_bytes))
+        self.stores = [
+            SimulatedStore(size, self.ledger.budget_bytes, spec)
+            for size, spec in zip(block_bytes, state, strict=True)
+        ]
+        self.cache = Cache(
+            self.stores,
+            self.ledger,
+            "model",
+            share_prefixes=share_prefixes,
+            in_flight_tokens=2 * budget,
+            encoder_pieces=PIECES if CROSS in state else 0,
+        )
+        self.adapters = {
+            name: CachedAdapter(name, adapter_bytes, partial(self._load, name)) for name in "xyz"
+        }
+        self.loads: list[str] = []
         self.budget = TokenBudget(budget)
         self.scheduler = Scheduler(self.cache, POLICIES[policy], self.budget, max_running)
         self.roster = self.scheduler.roster
         self.in_flight: deque[Launched] = deque()
         self.requests: dict[str, Request] = {}
         self.answers = Answers()
-        self.computed_tokens = 0
+        self.computed_tokens = self.encodings = 0
+        self._named_digests: dict[bytes, int] = {}
         self._most_tokens, self._max_running = budget, max_running
 
-    def add(self, name: str, prompt, **fields) -> Sequence:
-        """Returns the request's first choice."""
-        self.requests[name] = make_request(name, prompt, **fields)
-        self.scheduler.add(self.requests[name])
+    def add(self, name: str, prompt, adapter: str | None = None, **fields) -> Sequence:
+        """Returns the request's first choice. The adapters are x, y and z."""
+        if not self.cache.encoder_pieces:
+            fields.pop("encoder_token_ids", None)
+        elif "encoder_token_ids" not in fields:
+            fields["encoder_token_ids"] = range(20)
+        source = adapter and AdapterSource(adapter, adapter)
+        self.requests[name] = make_request(name, prompt, adapter=source, **fields)
+        self.scheduler.add(self.requests[name], self.adapters.get(adapter))
         return self.roster.find(name)[0]
 
     def launch(self) -> list[tuple[str, int, int]]:
         """Returns each span's request, start and end."""
         plan = self.scheduler.plan()
-        tokens = sum(span.end - span.start for span in plan)
-        assert tokens <= self._most_tokens
+        tokens = sum(span.sequence.work(span.start, span.end) for span in plan)
+        if tokens > self._most_tokens:  # only for one piece of an encoder, beside streams alone
+            assert [span.start < 0 for span in plan] == [False] * (len(plan) - 1) + [True]
+            assert all(span.end == span.start + 1 for span in plan)
         assert all(span.start < span.end for span in plan)
         assert not any(span.sequence.flagged or span.sequence.ended for span in plan)
         self.computed_tokens += tokens
         if plan:
             tables = [[list(table) for table in span.sequence.holding.tables] for span in plan]
-            self.in_flight.append(Launched(plan, tables))
+            saves = [
+                [save for save in sequence.holding.saves if start < save.position <= end]
+                for sequence, start, end, _ in plan
+            ]
+            self.in_flight.append(Launched(plan, tables, saves))
         self.check()
         return [(span.sequence.request.request_id, span.start, span.end) for span in plan]
 
     def land(self, failing=()) -> list[Update]:
         """The pick fails for the requests that are named."""
-        plan, tables = self.in_flight.popleft()
-        outcomes = {}
-        for span, span_tables in zip(plan, tables, strict=True):
-            outcomes[span.sequence] = self._compute(span, span_tables)
+        launched, outcomes = self.in_flight.popleft(), {}
+        for span, tables, saves in zip(*launched, strict=True):
+            outcomes[span.sequence] = self._compute(span, tables, saves)
             if span.samples and span.sequence.request.request_id in failing:
                 outcomes[span.sequence] = Outcome(error="it failed")
-        updates = self.scheduler.land(plan, outcomes)
+        updates = self.scheduler.land(launched.plan, outcomes)
         self.answers.take(updates)
         self.check()
         return updates
@@ -159,18 +190,42 @@ class Simulation:
         self._check_launched()
         self._check_ledger()
 
-    def _compute(self, span: Span, tables: list[list[int]]) -> Outcome:
+    def _load(self, name: str) -> str:
+        self.loads.append(name)
+        return name
+
+    def _encode(self, span: Span, tables: list[list[int]], encoded: list[int]) -> None:
+        holding = span.sequence.holding
+        done = None if span.start == -PIECES else span.start
+        assert holding.activations == done, "a piece of the encoder was skipped or repeated"
+        holding.activations = span.end if span.end < 0 else None
+        if span.end >= 0:
+            self.encodings += 1
+            for store, table in zip(self.stores, tables, strict=True):
+                store.remember(table, encoded)
+
+    def _compute(self, span: Span, tables: list[list[int]], saves: list[Save]) -> Outcome:
         sequence, request = span.sequence, span.sequence.request
-        own = digests(request.cache_salt, sequence.token_ids[: span.end])
+        if adapter := sequence.holding.adapter:
+            assert adapter.charged and adapter.weights() == request.adapter.digest
+        encoded = digests(request, request.encoder_token_ids)
+        if span.start < 0:
+            self._encode(span, tables, encoded)
+        if span.end <= 0:
+            return Outcome()
+        span = span._replace(start=max(span.start, 0))
+        own = digests(request, sequence.token_ids[: span.end])
         if len(own) < span.end:  # it ended before the token that this span was to read came
             assert sequence.ended
             own += [None] * (span.end - len(own))
         for store, table in zip(self.stores, tables, strict=True):
-            for position in range(span.start, span.end):
-                store.write(table, position, own[position])
-            assert store.read(table, span.end) == own, "a span read another prefix than its own"
+            store.decode(table, span.start, own, encoded)
+        for group, position, slot in saves:
+            self.stores[group].write([slot], 0, own[position - 1])
         if sequence.ended:
             return Outcome()
+        for end in block_ends(span.start, span.end):
+            self._named_digests[sequence.holding.chain.name_at(end)] = own[end - 1]
         scores = None
         if (first := sequence.scored) is not None:
             assert first >= span.start, "a position was skipped that had to be scored"
@@ -181,7 +236,7 @@ class Simulation:
 
     def _check_roster(self) -> None:
         roster = self.roster
-        steps = Counter(span.sequence for plan, _ in self.in_flight for span in plan)
+        steps = Counter(span.sequence for launched in self.in_flight for span in launched.plan)
         assert len(roster.running) <= self._max_running
         assert set(steps) <= set(roster.running)
         assert roster.waiting == sorted(roster.waiting, key=lambda s: s.rank)
@@ -192,28 +247,48 @@ class Simulation:
         for s in roster:
             if s not in roster.running:
                 assert (s in roster.waiting) != (s in roster.suspended)
-                assert not any(s.holding.tables)
+                assert not (any(s.holding.tables) or s.holding.saves or s.holding.activations)
 
     def _check_launched(self) -> None:
-        for plan, tables in self.in_flight:
-            for span, span_tables in zip(plan, tables, strict=True):
-                now = span.sequence.holding.tables
-                for group, table, held in zip(self.cache.groups, span_tables, now, strict=True):
-                    assert held[: len(table)] == table, "a launched step lost a block"
-                    for block in table[span.start // BLOCK_TOKENS :]:
-                        written = group.pool.blocks[block]
-                        assert (written.holders, written.name) == (1, None)
+        pools = self.cache.pools
+        for launched in self.in_flight:
+            for (sequence, start, _, _), tables, saves in zip(*launched, strict=True):
+                assert set(saves) <= set(sequence.holding.saves)
+                written = [pools[save.group].blocks[save.slot] for save in saves]
+                now = sequence.holding.tables
+                for pool, store, table, held in zip(pools, self.stores, tables, now, strict=True):
+                    first = store.first_read(start) // BLOCK_TOKENS
+                    assert held[first : len(table)] == table[first:], "a launched step lost a block"
+                    written += (pool.blocks[block] for block in store.written(table, start))
+                assert all((block.holders, block.name) == (1, None) for block in written)
 
     def _check_ledger(self) -> None:
         ledger, holdings = self.ledger, [s.holding for s in self.roster.running]
-        held = resident = 0
-        for index, (group, store) in enumerate(zip(self.cache.groups, self.stores, strict=True)):
-            holders = Counter(block for holding in holdings for block in holding.tables[index])
-            assert holders == {b.id: b.holders for b in group.pool.blocks if b.holders}
+        held = promised = resident = 0
+        for group, (pool, store) in enumerate(zip(self.cache.pools, self.stores, strict=True)):
+            claims = [holding.claims[group] for holding in holdings]
+            quotas = [c.quota(h.reserved_tokens) for c, h in zip(claims, holdings, strict=True)]
+            tables = [[block for block in claim.table if block >= 0] for claim in claims]
+            assert all(len(table) <= quota for table, quota in zip(tables, quotas, strict=True))
+            holders = Counter(block for table in tables for block in table)
+            # Letting go of a shared block frees nothing, so a claim that does is promised its own.
+            rolling = claims and isinstance(claims[0], RollingClaim)
+            taken = len(holders) if rolling else holders.total()
+            promised += (sum(quotas) - taken) * store.block_bytes
+            holders.update(s.slot for h in holdings for s in h.saves if s.group == group)
+            assert holders == {b.id: b.holders for b in pool.blocks if b.holders}
             held += len(holders) * store.block_bytes
-            resident += len(holders.keys() | store.memory.keys()) * store.block_bytes
-        ahead = sum(h.reserved_tokens - h.held_tokens for h in holdings) // BLOCK_TOKENS
-        assert ledger.held_bytes == held
-        assert ledger.promised_bytes == ahead * sum(store.block_bytes for store in self.stores)
+            present = {b.id for b in pool.blocks} - {b.id for b in pool._evicted}
+            assert holders.keys() | store.memory.keys() <= present
+            resident += len(present) * store.block_bytes
+            for name, block in pool._named.items() if store.spec != CROSS else ():
+                last = 0 if store.spec == SLOT else -1
+                assert store.memory[block.id][last] == self._named_digests[name], "a name lies"
+        for adapter in self.adapters.values():
+            assert adapter.holders == sum(holding.adapter is adapter for holding in holdings)
+            assert adapter.charged or not adapter.holders
+            held += adapter.nbytes if adapter.holders else 0
+            resident += adapter.nbytes if adapter.charged else 0
+        assert (ledger.held_bytes, ledger.promised_bytes) == (held, promised)
         assert ledger.held_bytes + ledger.idle_bytes == resident <= ledger.budget_bytes
         assert ledger.room_bytes >= 0

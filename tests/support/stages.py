@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from itertools import count
 from pathlib import Path
 
+from stretto.cache.adapters import CachedAdapter
 from stretto.cache.cache import Cache
 from stretto.config import EngineConfig
 from stretto.engine.request import Request
@@ -52,8 +53,11 @@ def run(
 
 def assert_whole(cache: Cache) -> None:
     """With no request open, nothing is held or promised, and every block is idle or evicted."""
-    ledger, pools = cache._ledger, [group.pool for group in cache.groups]
+    ledger, pools = cache.ledger, cache.pools
     assert (ledger.held_bytes, ledger.promised_bytes) == (0, 0)
     assert not any(block.holders for pool in pools for block in pool.blocks)
     resident = sum((len(pool.blocks) - len(pool._evicted)) * pool.block_bytes for pool in pools)
+    adapters = [entry for entry in ledger._idle if isinstance(entry, CachedAdapter)]
+    assert all(adapter.charged and not adapter.holders for adapter in adapters)
+    resident += sum(adapter.nbytes for adapter in adapters)
     assert ledger.idle_bytes == resident <= ledger.budget_bytes
