@@ -13,7 +13,8 @@ import pytest
 
 from benchmarks.prose import prose_token_ids
 from stretto.cache.pool import BlockPool
-from tests.support.models import FAMILIES, random_tokens, reference_logits
+from tests.support.adapters import adapters_for
+from tests.support.models import FAMILIES, encoder_input, random_tokens, reference_logits
 from tests.support.processors import Scripted, ban_by_history
 from tests.support.requests import Answers, make_request
 from tests.support.stages import cache_of, open_stage, run
@@ -30,19 +31,33 @@ PRECISIONS = [
     ]
     for kv in ("f16", "f32")
 ]
-# Every precision on one family, and the others on a float one and a quantised one.
+# Every precision on one family, and the others on a float one and a quantised one. Then each
+# family with adapters, on a quantised one and a float one.
 SUBJECTS = [
-    (family, *precision)
-    for family in FAMILIES
-    for precision in (PRECISIONS if family == "llama" else [PRECISIONS[1], PRECISIONS[6]])
+    *(
+        (family, *precision, None)
+        for family in FAMILIES
+        for precision in (PRECISIONS if family == "llama" else [PRECISIONS[1], PRECISIONS[6]])
+    ),
+    *((family, *PRECISIONS[8], "lora") for family in FAMILIES),
+    *(pytest.param((f, *PRECISIONS[2], "lora"), marks=pytest.mark.slow) for f in FAMILIES),
 ]
 LONGEST = 304  # tokens, prompt and answer together
 
 
-def crowd(text):
-    """Prompts share prefixes, end on both sides of block and tile edges, and cross them."""
+def crowd(text, source, adapters):
+    """Prompts share prefixes, end on both sides of block and tile edges, and cross them.
+
+    So do the parts of `source` that an encoder reads. Two adapters and none are mixed.
+    """
+    inputs = {"one token": source[:1], "past 128": source[:16], "only scored": source[:33]}
+    inputs |= {"past 256": source[:30], "processed": source[7:140], "constrained": source}
+    users = [("one block", "past 128", "only scored"), ("choices", "past 256", "biased")]
+    adapter_of = {name: a for a, names in zip(adapters, users, strict=False) for name in names}
 
     def request(name, start, end, **fields):
+        fields |= {"encoder_token_ids": inputs.get(name, source[:83])}
+        fields |= {"adapter": adapter_of.get(name)}
         return make_request(name, text[start:end], **{"logprobs": 3, "max_tokens": 24} | fields)
 
     warm = {"temperature": 1.3, "seed": 7}
@@ -79,15 +94,22 @@ class Subject:
 
     def __post_init__(self):
         stage, self.alone = self.stage(enable_prefix_caching=False, max_num_seqs=1), Answers()
-        self.tight = {"cache_memory": cache_of(stage).bytes_for(self.options["max_model_len"])}
         for request in self.requests:
             self.alone.update(run(stage, [request]))
+        sources = {request.adapter for request in self.requests} - {None}
+        self._adapter_bytes = max((stage._adapters.find(s).nbytes for s in sources), default=0)
+
+    def tight_stage(self, **options):
+        """Its cache holds the longest sequence beside one adapter, and no more."""
+        nbytes = cache_of(self.stage(**options)).bytes_for(self.options["max_model_len"])
+        return self.stage(cache_memory=nbytes + self._adapter_bytes, **options)
 
     def stage(self, **options):
         return open_stage(self.folder, logits_processors=[Scripted], **self.options | options)
 
     def check(self, stage, **how):
         answers = run(stage, self.requests, **how)
+        answers = {key: answers[key] for key in answers if not key[0].startswith("intruder")}
         assert answers.keys() == self.alone.keys()
         for key, answer in answers.items():
             assert answer == self.alone[key], key
@@ -96,9 +118,13 @@ class Subject:
 
 @pytest.fixture(scope="module", params=SUBJECTS, ids=lambda row: "-".join(filter(None, row)))
 def subject(request, small_model):
-    family, stored, quantize, kv = request.param
+    family, stored, quantize, kv, adapted = request.param
+    folder = small_model(family, stored)
+    adapters = adapters_for(small_model(family)) if adapted else []
     options = {"quantize": quantize, "kv_cache_dtype": kv, "max_model_len": LONGEST}
-    return Subject(small_model(family, stored), options, crowd(random_tokens(LONGEST)))
+    return Subject(
+        folder, options, crowd(random_tokens(LONGEST), encoder_input(folder, 190), adapters)
+    )
 
 
 def test_the_answers_are_varied_enough_to_show_a_difference(subject):
@@ -123,24 +149,36 @@ def test_at_any_token_budget(subject):
 def test_cold_and_cached(subject):
     stage = subject.stage()
     subject.check(stage, stagger=1)
-    assert subject.check(stage)["past 256", 0].last.cached_tokens == 240
+    encoded = len(subject.requests[5].encoder_token_ids)
+    assert subject.check(stage)["past 256", 0].last.cached_tokens == 240 + encoded
 
 
 def test_without_prefix_caching(subject):
     answers = subject.check(subject.stage(enable_prefix_caching=False), stagger=2)
-    assert not any(answer.last.cached_tokens for answer in answers.values())
+    encoded = len(subject.requests[2].encoder_token_ids)  # which choices share in any case
+    for (_, choice), answer in answers.items():
+        assert answer.last.cached_tokens == (encoded if choice else 0)
 
 
 @pytest.mark.parametrize(("caching", "depth"), [(True, 1), (True, 2), (False, 2)])
 def test_when_paused_again_and_again_for_room(subject, caching, depth):
-    stage = subject.stage(**subject.tight, enable_prefix_caching=caching)
-    answers = subject.check(stage, stagger=3, depth=depth)
+    """State of a fixed size never outgrows its room, so an urgent request also comes and goes."""
+    stage = subject.tight_stage(enable_prefix_caching=caching, max_num_batched_tokens=64)
+    intruder = replace(subject.requests[5], priority=-2, cache_salt="own")
+
+    def meddle(turn):
+        if turn < 240 and turn % 30 == 20:
+            stage.add(replace(intruder, request_id=f"intruder {turn // 30}"))
+        elif turn % 30 == 25:
+            stage.abort(f"intruder {turn // 30}")
+
+    answers = subject.check(stage, stagger=3, depth=depth, meddle=meddle)
     assert stage.stats().pauses >= 5
     assert max(answer.last.pauses for answer in answers.values()) >= 2
 
 
 def test_when_taking_turns_without_eviction(subject):
-    stage = subject.stage(**subject.tight, policy="no-evict")
+    stage = subject.tight_stage(policy="no-evict")
     subject.check(stage, stagger=1, depth=2)
     assert stage.stats().pauses == 0
 
@@ -157,7 +195,26 @@ def test_when_users_pause_and_resume(subject, policy, depth):
     assert stage.stats().pauses >= 10
 
 
-def test_with_free_blocks_full_of_nan(subject, monkeypatch):
+@pytest.mark.parametrize("depth", [1, 2])
+def test_when_paused_after_any_of_the_first_steps(subject, depth):
+    """Those read the prompt, or run the pieces of an encoder."""
+    stage, request = subject.stage(max_num_batched_tokens=25), subject.requests[2]
+    for when in range(5):
+
+        def meddle(turn, when=when):
+            if turn == when:
+                stage.pause("choices")
+            elif turn == when + depth:
+                assert stage.stats().cache_held_bytes == 0
+                stage.resume("choices")
+
+        cold = replace(request, cache_salt=str(when))
+        answers = run(stage, [cold], depth=depth, meddle=meddle)
+        assert answers == {key: subject.alone[key] for key in answers}
+        assert answers["choices", 0].last.pauses == 1
+
+
+def test_with_free_blocks_and_slots_full_of_nan(subject, monkeypatch):
     take = BlockPool.take
 
     def take_poisoned(pool):
@@ -166,23 +223,33 @@ def test_with_free_blocks_full_of_nan(subject, monkeypatch):
         return block
 
     monkeypatch.setattr(BlockPool, "take", take_poisoned)
-    stage = subject.stage(**subject.tight, max_num_batched_tokens=37)
-    for group in cache_of(stage).groups:
-        for block in range(group.pool._store.capacity):
-            group.pool._store.memory.block(block)[:] = 0xFF
+    stage = subject.tight_stage(max_num_batched_tokens=37)
+    for pool in cache_of(stage).pools:
+        for block in range(pool._store.capacity):
+            pool._store.memory.block(block)[:] = 0xFF
     subject.check(stage, stagger=2, depth=2)
 
 
 @pytest.mark.parametrize("device", ["cpu", "torch"])
+@pytest.mark.parametrize("adapted", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_answers_are_also_right(small_model, family, device):
+def test_the_answers_are_also_right(small_model, family, adapted, device):
     """Equal bits would be no use if they were the wrong ones."""
     folder, prompt = small_model(family), random_tokens(140)
-    request = make_request("a", prompt, logprobs=2, prompt_logprobs=2, max_tokens=12)
+    adapters = adapters_for(folder) if adapted else [None, None]
+    fields = {"logprobs": 2, "max_tokens": 12, "encoder_token_ids": encoder_input(folder)}
+    requests = [
+        make_request("a", prompt, adapter=adapters[0], prompt_logprobs=2, **fields),
+        make_request("b", prompt, adapter=adapters[1], prompt_logprobs=2, **fields),
+        make_request("cached", prompt, adapter=adapters[1], **fields),
+    ]
     stage = open_stage(folder, device=device, kv_cache_dtype="f32", max_num_batched_tokens=100)
-    answer = run(stage, [request, replace(request, request_id="b")], depth=2)["b", 0]
+    answers = run(stage, requests, depth=2)
+    answer, cached = answers["b", 0], answers["cached", 0]
+    assert cached.last.cached_tokens >= 128
+    assert cached.token_ids == answer.token_ids
     tokens = prompt + answer.token_ids
-    logits = reference_logits(folder, tokens[:-1]).astype(np.float64)
+    logits = reference_logits(folder, tokens[:-1], adapters[1]).astype(np.float64)
     assert answer.token_ids == logits[139:].argmax(1).tolist()
     logprobs = logits - np.log(np.exp(logits).sum(1, keepdims=True))
     scores = answer.prompt_scores + answer.scores
@@ -205,6 +272,6 @@ def test_on_a_real_model(smollm):
     roomy = subject.stage(threads=2)
     subject.check(roomy, stagger=2)
     assert subject.check(roomy, depth=2)["long", 0].last.cached_tokens == 240
-    tight = subject.stage(**subject.tight, threads=2, max_num_batched_tokens=23)
+    tight = subject.tight_stage(threads=2, max_num_batched_tokens=23)
     subject.check(tight, stagger=3, depth=2)
     assert tight.stats().pauses >= 3

@@ -118,7 +118,7 @@ def test_a_prompt_beside_a_stream_is_cut_by_the_clock(small_model, monkeypatch, 
     updates = []
     while "prompt" not in updates:
         stage.launch()
-        updates += (update.request_id for update in stage.land().updates)
+        updates += (update.request_id for update in stage.land().updates if update.token_ids)
     assert updates.count("stream") == steps
 
 
@@ -156,3 +156,22 @@ def test_the_engine_runs_without_the_other_back_end_or_the_server(small_model, d
     assert result.returncode == 0, result.stderr
     expected = run(open_stage(small_model(), device=device), [make_request("a", [1, 2, 3])])
     assert list(map(int, result.stdout.split())) == expected["a", 0].token_ids
+
+
+@pytest.mark.parametrize("family", ["mistral", "mamba", "mamba2"])
+def test_a_long_answer_holds_no_more_memory_than_a_short_one(small_model, family):
+    stage, held = open_stage(small_model(family), max_num_batched_tokens=16), []
+    request = make_request("a", random_tokens(30), max_tokens=450)
+    run(stage, [request], meddle=lambda turn: held.append(stage.stats().cache_held_bytes))
+    assert max(held[130:]) == max(held[:130])
+
+
+@pytest.mark.parametrize("family", ["gemma3", "mamba", "granite"])
+def test_a_chats_next_turn_resumes_near_its_end_and_equals_a_cold_run(small_model, family):
+    stage, prompt = open_stage(small_model(family)), random_tokens(150)
+    answer = run(stage, [make_request("first", prompt, max_tokens=60)], depth=2)["first", 0]
+    for history, least in [(prompt + answer.token_ids, 210 - 16), (prompt[:-9], 150 - 32)]:
+        request = make_request("next", history + random_tokens(30, seed=1), logprobs=1)
+        answers = run(stage, [request])
+        assert answers == run(open_stage(small_model(family)), [request])
+        assert answers["next", 0].last.cached_tokens >= least
