@@ -80,8 +80,11 @@ void attend_by_segment(Device& device, const Keys& keys, const Attention& attent
       reinterpret_cast<float*>(device.workspace(firsts.back() * floats * sizeof(float)));
   device.pool.run(firsts.back(), [&](int piece, int thread) {
     const auto i = std::upper_bound(firsts.begin(), firsts.end(), piece) - firsts.begin() - 1;
-    keys.kernels.attend_segment(attention, items[i], first_segment(items[i]) + piece - firsts[i],
-                                partials + piece * floats, device.scratch(thread));
+    // A group's last item may have fewer heads than the first, and its partials lie close together.
+    const int nth = piece - firsts[i];
+    float* mine = partials + firsts[i] * floats + nth * (floats / items[0].heads * items[i].heads);
+    keys.kernels.attend_segment(attention, items[i], first_segment(items[i]) + nth, mine,
+                                device.scratch(thread));
   });
   constexpr size_t kFloatsWorthSharing = 16384;
   const int count = int(items.size());
