@@ -177,6 +177,8 @@ class Tracer:
         )
 
     def _emit(self, name: str, width: int, reads: dict[str, Columns], **constants: Any) -> Columns:
+        if not all(columns.width for columns in reads.values()):
+            raise ValueError(f"{name}: an operand has no columns")
         out = Tensor(width)
         self.instructions.append(Instruction(name, out, reads, constants))
         return out.whole
