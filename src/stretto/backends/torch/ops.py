@@ -188,7 +188,7 @@ class TorchOps:
         group, index = locate_layer([store.group for store in self._stores], layer)
         store = cast(TorchSlotStore, self._stores[group])
         slots = store.map_slots([tables[group] for tables in self._batch.tables]).tolist()
-        saves = {row: slot for saved, row, slot in self._batch.saves if saved == group}
+        saves = {row: store.checked(slot) for at, row, slot in self._batch.saves if at == group}
         outputs = []
         for rows, start, slot in zip(self._rows, self._batch.starts, slots, strict=True):
             state = store.state(slot, index, part)

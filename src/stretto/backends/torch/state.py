@@ -68,10 +68,13 @@ class TorchSlotStore(TorchStore):
     def map_slots(self, tables: list[list[int]]) -> Tensor:
         """Each sequence's slot. One that has none gets the scratch slot, just past the others."""
         for row, table in enumerate(tables):
-            if table and not 0 <= table[0] < self.capacity:
-                raise ValueError(f"slot {table[0]} is not in its store of {self.capacity}")
-            self._mapping[row] = table[0] if table else self.capacity
+            self._mapping[row] = self.checked(table[0]) if table else self.capacity
         return self._mapping[: len(tables)]
+
+    def checked(self, slot: int) -> int:
+        if not 0 <= slot < self.capacity:
+            raise ValueError(f"slot {slot} is not in its store of {self.capacity}")
+        return slot
 
     def state(self, slot: int, layer: int, part: int) -> Tensor:
         return torch.split(self._block(slot)[layer], self._sizes)[part].view(self._shapes[part])
