@@ -50,7 +50,7 @@ class Scheduler:
         budget = self._budget.tokens(sum(s.status is RequestStatus.DECODE for s in running))
         if self.roster.waiting and not stalled:
             self._admit(budget)
-        plan = []
+        plan: Plan = []
         for sequence in sorted(running, key=_decoding_first):
             tokens = min(sequence.gap, budget)
             if tokens <= 0 or sequence in stalled:
