@@ -81,6 +81,8 @@ inline float round_to_bits(float value, int bits, int least_exponent) {
 inline float round_to_f16(float value) { return round_to_bits(value, 11, -24); }
 inline float round_to_bf16(float value) { return round_to_bits(value, 8, -133); }
 
+inline double silu(double x) { return x / (1 + std::exp(-x)); }
+
 constexpr const char* kFormatNames[kFormats] = {"f32", "f16", "bf16", "q8", "q6", "q4"};
 
 // One instruction set under test.
@@ -106,7 +108,7 @@ struct Subject {
 template <class Emit>
 Array run(const std::shared_ptr<Device>& device, const std::vector<Array>& inputs, int width,
           const Emit& emit, const Batch& batch = {},
-          std::vector<std::shared_ptr<BlockStore>> stores = {}) {
+          std::vector<std::shared_ptr<Store>> stores = {}) {
   Array out{inputs.empty() ? int(batch.token_ids.size()) : inputs[0].rows, width};
   std::vector<int> widths;
   std::vector<View> views;
@@ -132,6 +134,7 @@ inline Batch stateless_batch(int start, int count) {
 void check_attention(Subject&);
 void check_linear(Subject&);
 void check_picking(Subject&);
+void check_recurrent(Subject&);
 void check_rowwise(Subject&);
 void check_pool();
 

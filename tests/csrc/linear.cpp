@@ -1,4 +1,6 @@
-// Checks packing, embedding and the matrix product against sums in double precision.
+// Checks packing, embedding, the matrix product, adapters and experts against sums in double
+// precision.
+#include <numbers>
 #include <numeric>
 
 #include "harness.h"
@@ -80,9 +82,9 @@ Sum dot(const float* x, const float* weights, int width, double bias, double inp
 
 Sum gate(Sum gate, Sum up) {
   constexpr double kSteepestSilu = 1.1;
-  const double silu = gate.value / (1 + std::exp(-gate.value));
-  return {silu * up.value, kSteepestSilu * gate.error * (std::abs(up.value) + up.error) +
-                               std::abs(silu) * (up.error + kRounding * std::abs(up.value))};
+  const double open = silu(gate.value);
+  return {open * up.value, kSteepestSilu * gate.error * (std::abs(up.value) + up.error) +
+                               std::abs(open) * (up.error + kRounding * std::abs(up.value))};
 }
 
 class ProductCase {
@@ -101,7 +103,8 @@ class ProductCase {
                  const Floats& norm = {}) const {
     return run(device, arrays, width_, [&](Program& p, View to, auto& in) {
       const auto residual = in.size() > 1 ? std::optional(in[1]) : std::nullopt;
-      instructions::linear(p, to, in[0], matrix_, bias_, norm, 1e-5f, residual);
+      instructions::linear(p, to, in[0], matrix_, bias_, norm, 1e-5f, residual,
+                           matrix_.gated() ? Activation::silu : Activation::none);
     });
   }
 
@@ -130,7 +133,7 @@ class ProductCase {
     const Floats weight = random.floats(x.width);
     const Array residual = random.array(x.rows, width_);
     const Array normed = run(subject_.alone, {x}, x.width, [&](Program& p, View to, auto& in) {
-      instructions::norm(p, to, in[0], weight, 1e-5f);
+      instructions::norm(p, to, in[0], weight, 1e-5f, x.width);
     });
     Array apart = multiply(subject_.alone, {normed});
     for (size_t i = 0; i < apart.values.size(); ++i) apart.values[i] += residual.values[i];
@@ -211,9 +214,157 @@ void check_lossless(Subject& subject, Format format) {
   expect_same_bits(run(subject.shared, {}, width, emit, batch), wanted, "a stored value");
 }
 
+void check_activations(Subject& subject) {
+  Random random;
+  const Array x = random.array(40, 1, 8);
+  const Matrix one = pack(*subject.alone, {1, 1, {1}}, Format::f32, false);
+  const auto activated = [&](Activation activation) {
+    const Array out = run(subject.alone, {x}, 1, [&](Program& p, View to, auto& in) {
+      instructions::linear(p, to, in[0], one, {}, {}, 0, std::nullopt, activation);
+    });
+    subject.record("activations", out.values);
+    return out.values;
+  };
+  const Floats relu = activated(Activation::relu), gelu = activated(Activation::gelu),
+               swish = activated(Activation::silu);
+  for (int i = 0; i < x.rows; ++i) {
+    const double v = x.values[i], error = kRounding * std::abs(v);
+    const double tanh = std::tanh(std::sqrt(2 / std::numbers::pi) * (v + 0.044715 * v * v * v));
+    expect_near(relu[i], std::max(v, 0.0), 0, "relu");
+    expect_near(gelu[i], v * (1 + tanh) / 2, error, "gelu");
+    expect_near(swish[i], silu(v), error, "silu");
+  }
+}
+
+// The digests of bfloat16 products are kept apart, as one instruction set rounds their inputs.
+std::string topic_of(const char* name, Format format) {
+  return std::string(format == Format::bf16 ? "linear" : name) + "_" + kFormatNames[int(format)];
+}
+
+// Some outputs of a matrix, and what an adapter adds to them. Float16 holds its values exactly.
+struct Module {
+  int column;
+  Array a, b;
+  float scale = 0.3f;
+
+  Module(int column, int outputs, int rank, int inputs, Random& random)
+      : column(column), a(random.array(rank, inputs)), b(random.array(outputs, rank)) {
+    for (Array* array : {&a, &b})
+      for (float& value : array->values) value = round_to_f16(value);
+  }
+
+  AdapterModule on(const Matrix& matrix) const {
+    return {&matrix, a[0], b[0], column, b.rows, a.rows, scale};
+  }
+
+  void add_to(Sum& sum, const float* x, int output) const {
+    if (output < column || output >= column + b.rows) return;
+    for (int r = 0; r < a.rows; ++r) {
+      const Sum thin = dot(x, a[r], a.width, 0, 0);
+      const double weight = double(scale) * b[output - column][r];
+      sum.value += weight * thin.value;
+      sum.error += std::abs(weight) * thin.error;
+    }
+  }
+};
+
+// Sequences with a float32 adapter, none, and a float16 one that leaves some outputs alone.
+void check_adapters(Subject& subject, Format format, bool gated, Random& random) {
+  constexpr int kInputs = 37, kOutputs = 42, kRows = 18;
+  const Array weights = random.array(kOutputs, kInputs), values = held(subject, weights, format);
+  const Matrix matrix = pack(*subject.alone, weights, format, gated);
+  const std::vector<Module> modules = {{0, kOutputs, 1, kInputs, random},
+                                       {1, 18, 40, kInputs, random},
+                                       {21, 21, 17, kInputs, random}};
+  const AdapterModule parts[] = {modules[0].on(matrix), modules[1].on(matrix),
+                                 modules[2].on(matrix)};
+  const Adapter whole(*subject.alone, {parts, 1}, Format::f32);
+  const Adapter partial(*subject.alone, {parts + 1, 2}, Format::f16);
+
+  const int width = kOutputs / (gated ? 2 : 1);
+  const auto emit = [&](Program& p, View to, auto& in) {
+    instructions::linear(p, to, in[0], matrix, {}, {}, 0, std::nullopt,
+                         gated ? Activation::silu : Activation::none);
+  };
+  Batch batch{std::vector<int32_t>(kRows), {0, 0, 0, 0}, {3, 2, 8, 5}, {{}, {}, {}, {}}};
+  batch.adapters = {&whole, nullptr, &partial, &whole};
+  const Array x = exact_inputs(kRows, kInputs, random);
+  const Array out = run(subject.shared, {x}, width, emit, batch);
+  subject.record(topic_of("adapters", format), out.values);
+
+  for (int s = 0, row = 0; row < kRows; ++s) {
+    const Adapter* adapter = batch.adapters[s];
+    Batch alone = stateless_batch(0, 1);
+    if (adapter) alone.adapters = {adapter};
+    for (const int end = row + batch.counts[s]; row < end; ++row) {
+      expect_same_bits(run(subject.alone, {x.slice(row, 1)}, width, emit, alone), out.slice(row, 1),
+                       "an adapted row alone");
+      const auto sum = [&](int output) {
+        Sum total = dot(x[row], values[output], kInputs, 0, 0);
+        for (int m = 0; m < 3; ++m)
+          if (adapter == (m ? &partial : &whole)) modules[m].add_to(total, x[row], output);
+        return total;
+      };
+      for (int i = 0; i < width; ++i) {
+        const Sum wanted = gated ? gate(sum(i), sum(width + i)) : sum(i);
+        expect_near(out[row][i], wanted.value, wanted.error, "an adapted product");
+      }
+    }
+  }
+}
+
+// Each expert's own products are checked above, so here they are the terms of the sum.
+void check_experts(Subject& subject, Format format, int rows, int top_k, Random& random) {
+  constexpr int kExperts = 4, kWidth = 19, kInner = 33;
+  const Array x = random.array(rows, kWidth);
+  Array logits{rows, kExperts};
+  for (float& logit : logits.values) logit = float(random.below(3));  // full of ties
+  for (int row = 0; row < rows; ++row) logits[row][2] = 2.5f;         // and one takes every row
+  std::vector<Matrix> gate_ups, downs;
+  std::vector<Array> results;
+  const auto product = [&](const Array& input, const Matrix& matrix, int width, Activation f) {
+    return run(subject.alone, {input}, width, [&](Program& p, View to, auto& in) {
+      instructions::linear(p, to, in[0], matrix, {}, {}, 0, std::nullopt, f);
+    });
+  };
+  for (int expert = 0; expert < kExperts; ++expert) {
+    gate_ups.push_back(pack(*subject.alone, random.array(2 * kInner, kWidth), format, true));
+    downs.push_back(pack(*subject.alone, random.array(kWidth, kInner), format, false));
+    const Array inner = product(x, gate_ups.back(), kInner, Activation::silu);
+    results.push_back(product(inner, downs.back(), kWidth, Activation::none));
+  }
+  const auto emit = [&](Program& p, View to, auto& in) {
+    instructions::experts(p, to, in[0], in[1], gate_ups, downs, top_k, Activation::silu);
+  };
+  const Array out = run(subject.shared, {x, logits}, kWidth, emit);
+  subject.record(topic_of("experts", format), out.values);
+  expect_same_bits(
+      run(subject.alone, {x.slice(rows - 1, 1), logits.slice(rows - 1, 1)}, kWidth, emit),
+      out.slice(rows - 1, 1), "a routed row alone");
+
+  for (int row = 0; row < rows; ++row) {
+    std::vector<int> order = {0, 1, 2, 3};
+    std::sort(order.begin(), order.end(), [&](int a, int b) {
+      return std::pair(-logits[row][a], a) < std::pair(-logits[row][b], b);
+    });
+    for (int i = 0; i < kWidth; ++i) {
+      double sum = 0, size = 0, mass = 0;
+      for (int expert : std::span(order).first(top_k)) {
+        const double weight = std::exp(double(logits[row][expert]));
+        sum += weight * results[expert][row][i];
+        size += weight * std::abs(results[expert][row][i]);
+        mass += weight;
+      }
+      expect_near(out[row][i], sum / mass, kRounding * size / mass, "experts");
+    }
+  }
+}
+
 }  // namespace
 
 void check_linear(Subject& subject) {
+  subject.doing = "activations";
+  check_activations(subject);
   for (int index = 0; index < kFormats; ++index) {
     const Format format = Format(index);
     Random random;
@@ -224,6 +375,10 @@ void check_linear(Subject& subject) {
       subject.doing = kFormatNames[index] + (" with inputs " + std::to_string(shape.inputs));
       check_product(subject, format, shape, random);
     }
+    subject.doing = kFormatNames[index];
+    for (bool gated : {false, true}) check_adapters(subject, format, gated, random);
+    for (int top_k : {1, 4}) check_experts(subject, format, 5, top_k, random);
+    if (format == Format::q4) check_experts(subject, format, kMostProductRows + 3, 2, random);
   }
 }
 

@@ -1,4 +1,4 @@
-// Checks norm, add, angles and rope against their equations in double precision.
+// Checks the instructions that work row by row against their equations in double precision.
 #include "harness.h"
 
 namespace stretto::checks {
@@ -19,18 +19,20 @@ Array run_rowwise(Subject& subject, const std::vector<Array>& inputs, int width,
   return out;
 }
 
-void check_norm(Subject& subject, int dim, Random& random) {
+// Three runs of `dim` columns, which share their weights or each have their own.
+void check_norm(Subject& subject, int dim, bool shared, Random& random) {
   constexpr float kEps = 0.01f;
   const Array x = random.array(kRows, 3 * dim);
-  const Floats weight = random.floats(dim);
+  const Floats weight = random.floats(shared ? dim : x.width);
   const Array out = run_rowwise(subject, {x}, x.width, 0, [&](Program& p, View to, auto& in) {
-    instructions::norm(p, to, in[0], weight, kEps);
+    instructions::norm(p, to, in[0], weight, kEps, dim);
   });
   for (size_t at = 0; at < x.values.size(); at += dim) {
     double squares = 0;
     for (int i = 0; i < dim; ++i) squares += double(x.values[at + i]) * x.values[at + i];
     for (int i = 0; i < dim; ++i) {
-      const double wanted = x.values[at + i] / std::sqrt(squares / dim + kEps) * weight[i];
+      const double wanted =
+          x.values[at + i] / std::sqrt(squares / dim + kEps) * weight[(at + i) % weight.size()];
       expect_near(out.values[at + i], wanted, kRounding * std::abs(wanted), "norm");
     }
   }
@@ -43,6 +45,31 @@ void check_add(Subject& subject, int width, Random& random) {
   });
   for (size_t i = 0; i < a.values.size(); ++i)
     expect_near(out.values[i], a.values[i] + b.values[i], 0, "add");
+}
+
+void check_scale(Subject& subject, int width, Random& random) {
+  constexpr float kFactor = 0.3f;
+  const Array x = random.array(kRows, width), residual = random.array(kRows, width);
+  const auto emit = [&](Program& p, View to, auto& in) {
+    instructions::scale(p, to, in[0], kFactor, in.size() > 1 ? std::optional(in[1]) : std::nullopt);
+  };
+  const Array scaled = run_rowwise(subject, {x}, width, 0, emit);
+  const Array added = run_rowwise(subject, {x, residual}, width, 0, emit);
+  for (size_t i = 0; i < x.values.size(); ++i) {
+    expect_near(scaled.values[i], x.values[i] * kFactor, 0, "scale");
+    expect_near(added.values[i], scaled.values[i] + residual.values[i], 0, "a scale's residual");
+  }
+}
+
+void check_gate(Subject& subject, int width, Random& random) {
+  const Array x = random.array(kRows, width), gate = random.array(kRows, width, 8);
+  const Array out = run_rowwise(subject, {x, gate}, width, 0, [](Program& p, View to, auto& in) {
+    instructions::gate(p, to, in[0], in[1]);
+  });
+  for (size_t i = 0; i < x.values.size(); ++i) {
+    const double wanted = x.values[i] * silu(gate.values[i]);
+    expect_near(out.values[i], wanted, kRounding * std::abs(wanted), "gate");
+  }
 }
 
 void check_rope(Subject& subject, int half, Random& random) {
@@ -75,7 +102,9 @@ void check_rowwise(Subject& subject) {
   Random random;
   for (int size : {1, 7, 16, 17, 100}) {
     subject.doing = "rows of size " + std::to_string(size);
-    check_norm(subject, size, random);
+    for (bool shared : {true, false}) check_norm(subject, size, shared, random);
+    check_scale(subject, size, random);
+    check_gate(subject, size, random);
     check_add(subject, size, random);
     check_rope(subject, size, random);
   }
