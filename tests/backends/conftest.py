@@ -26,3 +26,9 @@ def single(isa):
 @pytest.fixture(scope="package")
 def reference():
     return TorchBackend(threads=1)
+
+
+@pytest.fixture(scope="package", params=["torch", *_core.instruction_sets()])
+def backend(request, reference):
+    """For the rules that every back end keeps."""
+    return reference if request.param == "torch" else open_native(request.param, threads=3)

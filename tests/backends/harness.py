@@ -6,7 +6,9 @@ import torch
 
 from stretto.backends.backend import Batch
 from stretto.backends.native.backend import NativeBackend
+from stretto.backends.native.store import NativeBlockStore
 from stretto.backends.torch.backend import TorchBackend
+from stretto.backends.torch.weights import TorchMatrix
 from stretto.backends.weights import Stored
 
 FLOAT_FORMATS = ("f32", "f16", "bf16")
@@ -54,6 +56,27 @@ def embed(backend, matrix, token_ids):
 
 def unpack(backend, matrix):
     return embed(backend, matrix, list(range(matrix.outputs)))
+
+
+def weights_of(outputs, inputs, seed=0):
+    return normal(outputs, inputs, seed=seed) / np.float32(inputs**0.5)
+
+
+def as_packed(native, weights, format):
+    """The reference's matrix of the very values that the native one holds. Packing has its own
+    tests, and a near tie between two scales may fall either way.
+    """
+    values = unpack(native, pack(native, [weights], format))
+    return TorchMatrix(torch.from_numpy(values), CODE_BITS.get(format))
+
+
+def ruin(store, blocks):
+    """Fills them with NaN, which is how the reference's blocks start."""
+    for block in blocks:
+        if isinstance(store, NativeBlockStore):
+            store.memory.block(block).fill(0xFF)
+        else:
+            store.discard(block)
 
 
 def assert_close(got, wanted):

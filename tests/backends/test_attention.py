@@ -1,4 +1,4 @@
-"""Native paged attention matches the reference, and a token's bits depend on its sequence alone."""
+"""Native attention matches the reference, and a token's bits depend on its sequence alone."""
 
 import itertools
 from dataclasses import dataclass
@@ -8,8 +8,9 @@ import pytest
 
 from stretto.backends.backend import Batch
 from stretto.backends.native.backend import NativeBackend
-from stretto.backends.state import BLOCK_TOKENS, Paged, StateGroup, group_layers
-from tests.backends.harness import array_for, assert_close, assert_same_bits, normal, run
+from stretto.backends.state import BLOCK_TOKENS, Cross, Paged, StateGroup, group_layers
+from stretto.backends.weights import DistanceBias
+from tests.backends.harness import array_for, assert_close, assert_same_bits, normal, ruin, run
 
 every_dtype = pytest.mark.parametrize("dtype", ["f16", "f32"])
 BLOCKS = 200
@@ -32,18 +33,24 @@ class Heads:
         """Each token's query, key and value, side by side."""
         return [normal(n, sum(self.widths), seed=seed) for seed, n in enumerate(lengths)]
 
+    def bias(self, backend, reach):
+        if reach is None:
+            return None
+        return DistanceBias(backend.vector(normal(self.kv * self.group * (2 * reach + 1))), reach)
+
 
 class Layer:
     """The middle one of three layers, on scattered blocks that are full of NaN until written."""
 
-    def __init__(self, backend, heads, dtype):
-        self.backend = backend
-        group = StateGroup(Paged(heads.kv, heads.dim), (0, 1, 2))
+    def __init__(self, backend, heads, dtype, window=None, reach=None):
+        self.backend, self._window = backend, window
+        group = StateGroup(Paged(heads.kv, heads.dim, window), (0, 1, 2))
+        bias = heads.bias(backend, reach)
         self.store = backend.block_store(group, dtype, 2**28)
         self._free = np.random.default_rng(0).permutation(BLOCKS).tolist()
         self._pass = backend.compile(
             lambda ops, x: ops.attention(
-                *ops.split(x, heads.widths), layer=1, scale=heads.dim**-0.5
+                *ops.split(x, heads.widths), layer=1, scale=heads.dim**-0.5, bias=bias
             ),
             [sum(heads.widths)],
             [self.store],
@@ -51,10 +58,15 @@ class Layer:
 
     def table_for(self, sequence):
         table = [self._free.pop() for _ in range(len(sequence) // BLOCK_TOKENS + 1)]
-        if isinstance(self.backend, NativeBackend):  # the reference's blocks start that way
-            for block in table:
-                self.store.memory.block(block).fill(0xFF)
+        ruin(self.store, table)
         return table
+
+    def give_back(self, table, start):
+        """Fills the blocks that have left the window with NaN, and leaves every other one -1."""
+        for index in range(max(0, start + 1 - self._window) // BLOCK_TOKENS):
+            if table[index] >= 0:
+                ruin(self.store, [table[index]])
+                table[index] = table[index] if index % 2 else -1
 
     def step(self, pieces, starts, tables):
         counts = [len(piece) for piece in pieces]
@@ -68,6 +80,8 @@ class Layer:
         outputs, start, sizes = [[] for _ in sequences], 0, itertools.cycle(sizes)
         while active := [i for i, sequence in enumerate(sequences) if start < len(sequence)]:
             size = next(sizes)
+            for i in active if self._window else ():
+                self.give_back(tables[i], start)
             pieces = [sequences[i][start : start + size] for i in active]
             results = self.step(pieces, [start] * len(active), [tables[i] for i in active])
             for i, result in zip(active, results, strict=True):
@@ -183,3 +197,144 @@ def test_discarding_a_block_spares_its_neighbours(spec):
     store.discard(1)
     assert (store.memory.block(0) == 7).all()
     assert (store.memory.block(2) == 7).all()
+
+
+def test_a_copy_of_a_block_outlives_its_source(backend):
+    heads = Heads(2, 1, 5)
+    (sequence,) = heads.sequences(20)
+    layer = Layer(backend, heads, "f16")
+    layer.step([sequence[:19]], [0], [[3, 1]])
+    (wanted,) = layer.step([sequence[19:]], [19], [[3, 1]])
+    layer.store.copy(3, 2)
+    ruin(layer.store, [3])
+    assert_same_bits(layer.step([sequence[19:]], [19], [[2, 1]])[0], wanted)
+
+
+# A window and a bias's reach, around a block (16 positions) and a segment (128).
+VIEWS = [(1, None), (5, 9), (16, None), (17, 0), (128, None), (129, 3), (200, 150), (None, 20)]
+every_view = pytest.mark.parametrize(("window", "reach"), VIEWS)
+some_heads = pytest.mark.parametrize(
+    "heads", [Heads(1, 1, 7), Heads(2, 3, 17), Heads(1, 50, 2)], ids=str
+)
+
+
+@every_view
+@some_heads
+def test_windows_and_biases_match_the_reference(native, reference, heads, window, reach):
+    sequences, dtype = heads.sequences(1, 17, 129, 340), "f16" if heads.kv == 2 else "f32"
+    got, wanted = (
+        Layer(b, heads, dtype, window, reach).attend(sequences, [150, 1, 110])
+        for b in (native, reference)
+    )
+    assert_close(got, wanted)
+
+
+@every_view
+@some_heads
+def test_windows_and_biases_give_the_same_bits_in_any_steps(native, single, heads, window, reach):
+    sequences = heads.sequences(340, 20)
+
+    def attend(backend, sequences, sizes):
+        return Layer(backend, heads, "f16", window, reach).attend(sequences, sizes)
+
+    wanted = np.concatenate([attend(single, [each], [1000]) for each in sequences])
+    assert np.isfinite(wanted).all()
+    for backend, sizes in [(native, [1]), (native, [127, 2]), (single, [1, 2, 3, 5, 16, 49])]:
+        assert_same_bits(attend(backend, sequences, sizes), wanted)
+
+
+@every_dtype
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("window", [1, 5, 37, 130])
+def test_a_token_never_sees_one_that_has_left_its_window(native, dtype, poison, window):
+    heads = Heads(1, 2, 20)
+    (sequence,) = heads.sequences(280)
+    clean = Layer(native, heads, dtype, window).attend([sequence])
+    sequence[:121] = poison
+    got = Layer(native, heads, dtype, window).attend([sequence])
+    assert_same_bits(got[120 + window :], clean[120 + window :])
+
+
+def test_a_window_longer_than_any_sequence_changes_no_bit(native):
+    heads = Heads(1, 2, 20)
+    got, wanted = (
+        Layer(native, heads, "f16", w).attend(heads.sequences(140)) for w in (2**40, None)
+    )
+    assert_same_bits(got, wanted)
+
+
+ENCODER_LENGTHS = (1, 15, 16, 17, 128, 129, 300)
+
+
+def encode(backend, heads, reach, sequences):
+    counts, bias = [len(each) for each in sequences], heads.bias(backend, reach)
+
+    def function(ops, x):
+        q, k, v = ops.split(x, heads.widths)
+        return ops.encoder_attention(q, k, v, dim=heads.dim, scale=heads.dim**-0.5, bias=bias)
+
+    batch = Batch([0] * sum(counts), [0] * len(counts), counts, [[]] * len(counts))
+    return run(backend, function, np.concatenate(sequences), batch=batch)
+
+
+@some_heads
+@pytest.mark.parametrize("reach", [None, 0, 7, 128, 400])
+def test_an_encoder_matches_the_reference_in_any_company(native, single, reference, heads, reach):
+    sequences = heads.sequences(*ENCODER_LENGTHS)
+    got = encode(native, heads, reach, sequences)
+    assert_close(got, encode(reference, heads, reach, sequences))
+    assert_same_bits(np.concatenate([encode(single, heads, reach, [s]) for s in sequences]), got)
+
+
+def test_an_encoders_input_never_sees_another_or_an_earlier_one(native):
+    heads = Heads(2, 1, 20)
+    before, clean, after = heads.sequences(40, 19, 40)
+    wanted = encode(native, heads, 3, [clean])
+    before[:] = after[:] = np.nan
+    assert_same_bits(encode(native, heads, 3, [before, clean, after])[40:59], wanted)
+    assert_same_bits(encode(native, heads, 3, [clean]), wanted)
+
+
+class Memory:
+    """Encoders' keys and values, remembered in the second of two layers."""
+
+    def __init__(self, backend, heads, dtype, sequences):
+        self._backend, self._heads = backend, heads
+        self._lengths = lengths = [len(each) for each in sequences]
+        group = StateGroup(Cross(heads.kv, heads.dim), (0, 1))
+        self._stores = [backend.block_store(group, dtype, 2**24)]
+        ruin(self._stores[0], range(60))
+        free = np.random.default_rng(0).permutation(60).tolist()
+        self._tables = [[[free.pop() for _ in range(0, n, BLOCK_TOKENS)]] for n in lengths]
+
+        def remember(ops, x):
+            ops.remember(*ops.split(x, heads.widths)[1:], layer=1)
+            return ops.add(x, x)
+
+        batch = Batch([0] * sum(lengths), [0] * len(lengths), lengths, self._tables)
+        run(backend, remember, np.concatenate(sequences), batch=batch, stores=self._stores)
+
+    def attend(self, q, inputs, count, start=0):
+        """Each `count` rows of `q` are a sequence, which reads the next of `inputs`."""
+        tables, lengths = ([each[i] for i in inputs] for each in (self._tables, self._lengths))
+        batch = Batch([0] * len(q), [start] * len(inputs), [count] * len(inputs), tables, lengths)
+
+        def function(ops, q):
+            return ops.cross_attention(q, layer=1, scale=self._heads.dim**-0.5)
+
+        return run(self._backend, function, q, batch=batch, stores=self._stores)
+
+
+@every_dtype
+@some_heads
+def test_cross_attention_matches_the_reference_at_any_position(
+    native, single, reference, heads, dtype
+):
+    sequences, inputs = heads.sequences(*ENCODER_LENGTHS), [6, 0, 1, 2, 3, 4, 5, 6]
+    ours, alone, theirs = (Memory(b, heads, dtype, sequences) for b in (native, single, reference))
+    q = normal(50 * len(inputs), heads.widths[0])
+    got = ours.attend(q, inputs, 50)
+    assert_close(got, theirs.attend(q, inputs, 50))
+    assert_same_bits(alone.attend(q[::50], inputs, 1, start=3), got[::50])
+    for row, index in zip(range(49, len(q), 50), inputs, strict=True):
+        assert_same_bits(ours.attend(q[row, None], [index], 1, start=1000), got[row, None])

@@ -4,23 +4,23 @@ import itertools
 
 import numpy as np
 import pytest
-import torch
 
-from stretto.backends.torch.weights import TorchMatrix
-from stretto.backends.weights import GatedMLP, Linear, Norm
+from stretto.backends.weights import MLP, GatedMLP, Linear, Norm
 from tests.backends.harness import (
     CODE_BITS,
     FORMATS,
+    as_packed,
     assert_close,
     assert_same_bits,
     normal,
     pack,
     run,
     stored,
-    unpack,
+    weights_of,
 )
 
 every_format = pytest.mark.parametrize("format", FORMATS)
+every_activation = pytest.mark.parametrize("activation", ["silu", "gelu", "relu"])
 
 # Rows, inputs and outputs, around a panel (16 outputs), a block (32 inputs), a chunk of blocks
 # (under 700 inputs), a tile of rows (6 at most) and a band of rows (128).
@@ -40,24 +40,12 @@ SHAPES = [
 ]
 
 
-def weights_of(outputs, inputs, seed=0):
-    return normal(outputs, inputs, seed=seed) / np.float32(inputs**0.5)
-
-
 def linear(backend, x, weights):
     return run(backend, lambda ops, x: ops.linear(x, weights), x)
 
 
 def mlp(backend, x, weights):
     return run(backend, lambda ops, x: ops.gated_mlp(x, weights), x)
-
-
-def as_packed(native, weights, format):
-    """The reference's matrix of the very values that the native one holds. Packing has its own
-    tests, and a near tie between two scales may fall either way.
-    """
-    values = unpack(native, pack(native, [weights], format))
-    return TorchMatrix(torch.from_numpy(values), CODE_BITS.get(format))
 
 
 def as_multiplied(x, isa, format):
@@ -95,15 +83,32 @@ def test_the_gate_matches_the_reference(native, reference, isa, format, rows, in
         assert_close(gated(native, x, ours, bias), wanted)
 
 
-def test_the_gate_holds_at_any_size_of_input(native, reference):
+@every_activation
+@pytest.mark.parametrize(("rows", "inputs", "hidden"), [(1, 1, 1), (7, 33, 47), (129, 20, 16)])
+def test_each_activation_matches_the_reference(native, reference, activation, rows, inputs, hidden):
+    def both_kinds(backend):
+        gate, up = (weights_of(hidden, inputs, seed) for seed in (1, 2))
+        down = Linear(pack(backend, [weights_of(5, hidden)], "f32"))
+        biased = Linear(pack(backend, [up], "f32"), backend.vector(normal(hidden)))
+        gate_up = Linear(pack(backend, [gate, up], "f32", gated=True))
+        plain, x = MLP(biased, down, activation), normal(rows, inputs)
+        gated = mlp(backend, x, GatedMLP(gate_up, down, activation))
+        return np.stack([run(backend, lambda ops, x: ops.mlp(x, plain), x), gated])
+
+    assert_close(both_kinds(native), both_kinds(reference))
+
+
+@every_activation
+def test_the_gate_holds_at_any_size_of_input(native, reference, activation):
     sizes = np.float32([0, 1e-30, 1, 20, 69, 70, 87, 88, 89, 200, 1e10, 1e30])
     x = np.stack([np.r_[sizes, -sizes], np.ones(2 * len(sizes), np.float32)], axis=1)
 
-    def silu(backend):
+    def gated(backend):
         gate_up = pack(backend, np.split(np.eye(2), 2), "f32", gated=True)
-        return mlp(backend, x, GatedMLP(Linear(gate_up), Linear(pack(backend, [np.eye(1)], "f32"))))
+        down = pack(backend, [np.eye(1)], "f32")
+        return mlp(backend, x, GatedMLP(Linear(gate_up), Linear(down), activation))
 
-    assert_close(silu(native), silu(reference))
+    assert_close(gated(native), gated(reference))
 
 
 @every_format

@@ -18,7 +18,7 @@ WIDTH = 42
 class Layers:
     """Ops from `WIDTH` columns to as many, so that any of them can follow any other."""
 
-    NAMES = ("linear", "mlp", "norm", "head_norm", "add", "halves")
+    NAMES = ("linear", "mlp", "norm", "head_norm", "group_norm", "add", "scale", "gate", "halves")
 
     def __init__(self, backend, format="f32"):
         def square(seed):
@@ -30,6 +30,7 @@ class Layers:
         self._widen = Linear(pack(backend, [normal(WIDTH, WIDTH // 2) / WIDTH], format))
         self._norm = Norm(backend.vector(normal(WIDTH)), 1e-5)
         self._head_norm = Norm(backend.vector(normal(WIDTH // 3)), 1e-5)
+        self._group_norm = Norm(backend.vector(normal(WIDTH)), 1e-5, WIDTH // 3)
 
     def apply(self, ops, name, a, b=None):
         match name:
@@ -41,6 +42,12 @@ class Layers:
                 return ops.norm(a, self._norm)
             case "head_norm":
                 return ops.norm(a, self._head_norm)
+            case "group_norm":
+                return ops.norm(a, self._group_norm)
+            case "scale":
+                return ops.scale(a, 0.3)
+            case "gate":
+                return ops.gate(a, b)
             case "add":
                 return ops.add(a, b)
             case "halves":
@@ -85,6 +92,9 @@ FUSIONS = {
     "a whole block": (residual_blocks(1), "linear linear"),
     "a later residual": ([("linear", 0), ("norm", 0), ("add", 2, 1)], "norm linear"),
     "two products added": ([("linear", 0), ("linear", 0), ("add", 1, 2)], "linear linear"),
+    "a scale and an add": ([("scale", 0), ("add", 0, 1)], "scale"),
+    "a scaled product": ([("linear", 0), ("scale", 1), ("add", 0, 2)], "linear scale"),
+    "not a norm of groups": ([("group_norm", 0), ("linear", 1)], "norm linear"),
     "only one norm": ([("norm", 0), ("norm", 1), ("linear", 2)], "norm linear"),
     "only one add": ([("linear", 0), ("add", 1, 0), ("add", 2, 0)], "linear add"),
     "not a norm of heads": ([("head_norm", 0), ("linear", 1)], "norm linear"),
@@ -115,7 +125,7 @@ def graphs(draw):
     for known in range(1, draw(st.integers(2, 14))):
         name = draw(st.sampled_from(Layers.NAMES))
         operand = st.just(known - 1) | st.integers(0, known - 1)
-        steps.append((name, *(draw(operand) for _ in range(2 if name == "add" else 1))))
+        steps.append((name, *(draw(operand) for _ in range(2 if name in ("add", "gate") else 1))))
     return steps
 
 

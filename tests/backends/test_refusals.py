@@ -6,13 +6,26 @@ import pytest
 from stretto.backends.backend import Batch
 from stretto.backends.native import _core
 from stretto.backends.native.backend import NativeBackend
-from stretto.backends.state import Paged, StateGroup
-from stretto.backends.weights import GatedMLP, Linear, Norm, Rotary, Stored
+from stretto.backends.state import Cross, Paged, Recurrent, StateGroup
+from stretto.backends.weights import (
+    Conv,
+    DistanceBias,
+    Experts,
+    GatedMLP,
+    Linear,
+    LowRank,
+    Norm,
+    Rotary,
+    Scan,
+    Stored,
+)
 from stretto.errors import ModelError
 from tests.backends.harness import normal, pack
 
 BACKEND = NativeBackend(1)
 GROUP = StateGroup(Paged(2, 4), (0,))
+CROSS = StateGroup(Cross(2, 4), (2,))
+SLOTS = StateGroup(Recurrent(((2, 8), (2, 4, 4))), (3,))
 CAPACITY = 4
 INT_MAX = 2**31 - 1
 
@@ -25,17 +38,37 @@ def vector(length):
     return BACKEND.vector(normal(length))
 
 
-def new_store():
-    block_bytes = BACKEND.block_store(GROUP, "f32", 0).block_bytes
-    return BACKEND.block_store(GROUP, "f32", CAPACITY * block_bytes)
+def new_store(group=GROUP):
+    block_bytes = BACKEND.block_store(group, "f32", 0).block_bytes
+    return BACKEND.block_store(group, "f32", CAPACITY * block_bytes)
 
 
 def left(ops, x, width):
     return ops.split(x, [width, 8 - width])[0]
 
 
-def attend(ops, q, k, v, layer=0):
-    return ops.attention(q, k, v, layer=layer, scale=1)
+def attend(ops, q, k, v, layer=0, bias=None):
+    return ops.attention(q, k, v, layer=layer, scale=1, bias=bias)
+
+
+def encode(ops, q, k, v, dim=4, bias=None):
+    return ops.encoder_attention(q, k, v, dim=dim, scale=1, bias=bias)
+
+
+def conv(ops, x, weights=24, bias=8, layer=3):
+    return ops.conv(x, Conv(vector(weights), vector(bias)), layer=layer)
+
+
+def scan(ops, x, heads=4, b=8, c=8, a=4, d=4, dt_bias=4, groups=2):
+    weights = Scan(vector(a), vector(d), vector(dt_bias), groups, (0, 1))
+    return ops.scan(x, *(left(ops, x, width) for width in (heads, b, c)), weights, layer=3)
+
+
+def experts(ops, x, logits=2, top_k=1, inner=4, inputs=8, parts=2):
+    """The second expert is the one that may be wrong."""
+    first = GatedMLP(Linear(matrix(4, 8, parts=2)), Linear(matrix(8, 4)))
+    second = GatedMLP(Linear(matrix(2 * inner // parts, inputs, parts)), Linear(matrix(8, inner)))
+    return ops.experts(x, Experts(Linear(matrix(logits, 8)), (first, second), top_k))
 
 
 # Each takes an input of 8 columns.
@@ -53,7 +86,7 @@ BAD_PASSES = [
     ("must divide", lambda ops, x: ops.norm(x, Norm(vector(3), 0))),
     ("must divide", lambda ops, x: ops.norm(x, Norm(vector(0), 0))),
     ("whole number of heads", lambda ops, x: ops.rope(x, Rotary(vector(3), 1))),
-    ("a buffer is", lambda ops, x: ops.rope(x, Rotary(vector(0), 1))),
+    ("no columns", lambda ops, x: ops.rope(x, Rotary(vector(0), 1))),
     ("widths differ", lambda ops, x: ops.add(x, left(ops, x, 4))),
     ("does not add up", lambda ops, x: ops.split(x, [4, 5])),
     ("not in the buffer", lambda ops, x: ops.add(left(ops, x, 9), left(ops, x, 9))),
@@ -61,6 +94,41 @@ BAD_PASSES = [
     ("keys and values", lambda ops, x: attend(ops, x, x, left(ops, x, 4))),
     ("whole number of groups", lambda ops, x: attend(ops, left(ops, x, 4), x, x)),
     ("declares none", lambda ops, x: attend(ops, x, x, x, layer=1)),
+    ("must divide", lambda ops, x: ops.norm(x, Norm(vector(8), 0, 3))),
+    ("as wide as a run", lambda ops, x: ops.norm(x, Norm(vector(4), 0, 2))),
+    ("widths differ", lambda ops, x: ops.gate(x, left(ops, x, 4))),
+    ("widths differ", lambda ops, x: ops.add(ops.scale(x, 2), left(ops, x, 4))),
+    ("odd number", lambda ops, x: attend(ops, x, x, x, bias=DistanceBias(vector(4), 1))),
+    ("odd number", lambda ops, x: encode(ops, x, x, x, bias=DistanceBias(vector(3), 1))),
+    ("needs a dimension", lambda ops, x: encode(ops, x, x, x, dim=0)),
+    ("keys and values", lambda ops, x: encode(ops, x, x, x, dim=3)),
+    ("heads", lambda ops, x: encode(ops, x, x, x, dim=9)),
+    ("keys and values", lambda ops, x: encode(ops, x, x, left(ops, x, 4))),
+    ("whole number of groups", lambda ops, x: encode(ops, left(ops, x, 4), x, x)),
+    ("keys and values", lambda ops, x: ops.remember(x, left(ops, x, 4), layer=2) or ops.add(x, x)),
+    ("whole number of", lambda ops, x: ops.cross_attention(left(ops, x, 4), layer=2, scale=1)),
+    ("another kind", lambda ops, x: ops.cross_attention(attend(ops, x, x, x), layer=0, scale=1)),
+    ("another kind", lambda ops, x: attend(ops, x, x, x, layer=3)),
+    ("another kind", lambda ops, x: conv(ops, x, layer=0)),
+    ("weights and a bias", lambda ops, x: conv(ops, x, weights=0)),
+    ("weights and a bias", lambda ops, x: conv(ops, x, weights=25)),
+    ("weights and a bias", lambda ops, x: conv(ops, x, bias=7)),
+    ("another shape", lambda ops, x: conv(ops, x, weights=32)),
+    ("whole heads", lambda ops, x: scan(ops, x, groups=0)),
+    ("whole heads", lambda ops, x: scan(ops, x, groups=8)),
+    ("whole heads", lambda ops, x: scan(ops, x, heads=6)),
+    ("b and c", lambda ops, x: scan(ops, x, b=7, c=7)),
+    ("b and c", lambda ops, x: scan(ops, x, c=4)),
+    ("a constant", lambda ops, x: scan(ops, x, a=8)),
+    ("a constant", lambda ops, x: scan(ops, x, d=3)),
+    ("a constant", lambda ops, x: scan(ops, x, dt_bias=3)),
+    ("another shape", lambda ops, x: scan(ops, x, b=4, c=4)),
+    ("top_k", lambda ops, x: experts(ops, x, top_k=0)),
+    ("top_k", lambda ops, x: experts(ops, x, top_k=3)),
+    ("each logit", lambda ops, x: experts(ops, x, logits=3)),
+    ("wrong shape", lambda ops, x: experts(ops, x, inner=5)),
+    ("wrong shape", lambda ops, x: experts(ops, x, inputs=9)),
+    ("wrong shape", lambda ops, x: experts(ops, x, parts=1)),
     ("whole result", lambda ops, x: x),
     ("whole result", lambda ops, x: left(ops, ops.add(x, x), 4)),
 ]
@@ -69,7 +137,7 @@ BAD_PASSES = [
 @pytest.mark.parametrize(("message", "function"), BAD_PASSES)
 def test_a_bad_shape_is_refused_when_traced(message, function):
     with pytest.raises(ValueError, match=message):
-        BACKEND.compile(function, [8], [new_store()])
+        BACKEND.compile(function, [8], [new_store(group) for group in (GROUP, CROSS, SLOTS)])
 
 
 GOOD_BATCH = Batch([0, 9], [15], [2], [[[0, CAPACITY - 1]]])
@@ -91,6 +159,8 @@ BAD_BATCHES = [
     ("too short", {"tables": [[[0]]]}),
     ("not in its store", {"tables": [[[0, CAPACITY]]]}),
     ("not in its store", {"tables": [[[0, -1]]]}),
+    ("no slots", {"saves": [(0, 0, 0)]}),
+    ("needs an adapter", {"adapters": [None, None]}),
 ]
 
 
@@ -160,7 +230,7 @@ def test_attention_needs_a_store_and_a_layer_that_exist(store, layer):
     program = _core.Program(_core.Device("portable", 1), [8, 8], 1, [new_store().memory])
     x = _core.View(0, 0, 8)
     with pytest.raises(ValueError, match="store"):
-        program.attention(_core.View(1, 0, 8), x, x, x, store, layer, 1)
+        program.attention(_core.View(1, 0, 8), x, x, x, store, layer, 1, [])
 
 
 @pytest.mark.parametrize(
@@ -179,16 +249,21 @@ def test_bad_parts_make_no_matrix(message, format, shapes, gated):
         BACKEND.matrix([Stored(format, normal(*shape)) for shape in shapes], "q8", gated=gated)
 
 
-@pytest.mark.parametrize("spec", [Paged(0, 8), Paged(1, 0), Paged(1, 513)], ids=str)
+@pytest.mark.parametrize(
+    "spec", [Paged(0, 8), Paged(1, 0), Paged(1, 513), Paged(1, 8, -1), Cross(1, 513)], ids=str
+)
 def test_unsupported_state_is_the_models_fault(spec):
     with pytest.raises(ModelError, match=f"dim={spec.dim}"):
         BACKEND.block_store(StateGroup(spec, (0,)), "f16", 2**20)
 
 
 @pytest.mark.parametrize("block", [-1, CAPACITY])
-def test_only_a_stores_own_blocks_can_be_discarded(block):
-    with pytest.raises(ValueError, match="not in the store"):
-        new_store().discard(block)
+@pytest.mark.parametrize("group", [GROUP, SLOTS], ids=["blocks", "slots"])
+def test_only_a_stores_own_blocks_can_be_discarded_or_copied(group, block):
+    store = new_store(group)
+    for call in (store.discard, lambda b: store.copy(b, 0), lambda b: store.copy(0, b)):
+        with pytest.raises(ValueError, match="not in the store"):
+            call(block)
 
 
 @pytest.mark.parametrize(
@@ -207,3 +282,67 @@ def test_only_a_stores_own_blocks_can_be_discarded(block):
 def test_picking_checks_its_indices(message, call):
     with pytest.raises(ValueError, match=message):
         call(normal(2, 5))
+
+
+STATEFUL_BATCH = Batch([0, 0], [31], [2], [[[-1, 1, 2], [3, 0], [1]]], [17], [(2, 1, 0)])
+
+
+@pytest.mark.parametrize(
+    ("message", "changes"),
+    [
+        ("not in its store", {"starts": [30]}),  # which still sees the first block
+        ("encoder's length", {"encoder_lengths": []}),
+        ("encoder's length", {"encoder_lengths": [0]}),
+        ("encoder's length", {"encoder_lengths": [INT_MAX]}),
+        ("too short", {"encoder_lengths": [33]}),
+        ("not in its store", {"tables": [[[-1, 1, 2], [3, -1], [1]]]}),
+        ("not in its store", {"tables": [[[-1, 1, 2], [3, 0], [CAPACITY]]]}),
+        *[("no slots", {"saves": [(store, 0, 0)]}) for store in (-1, 1, 3)],
+        *[("row is not", {"saves": [(2, row, 0)]}) for row in (-1, 2)],
+        ("not in its store", {"saves": [(2, 0, CAPACITY)]}),
+    ],
+)
+def test_a_bad_batch_writes_no_state_of_any_kind(message, changes):
+    stores = [new_store(group) for group in (StateGroup(Paged(2, 4, 16), (0,)), CROSS, SLOTS)]
+
+    def function(ops, x):
+        x = scan(ops, conv(ops, attend(ops, x, x, x)))
+        return ops.cross_attention(experts(ops, x), layer=2, scale=1)
+
+    def written():
+        return [any(s.memory.block(block).any() for block in range(CAPACITY)) for s in stores]
+
+    compiled = BACKEND.compile(function, [8], stores)
+    with pytest.raises(ValueError, match=message):
+        compiled(STATEFUL_BATCH._replace(**changes), normal(2, 8))
+    assert written() == [False, False, False]
+    assert compiled(STATEFUL_BATCH, normal(2, 8)).shape == (2, 8)
+    assert written() == [True, False, True]
+
+
+def test_an_encoder_refuses_part_of_an_input():
+    compiled = BACKEND.compile(lambda ops, x: encode(ops, x, x, x), [8])
+    with pytest.raises(ValueError, match="whole"):
+        compiled(Batch([0, 0], [1], [2], [[]]), normal(2, 8))
+
+
+@pytest.mark.parametrize(
+    ("message", "format", "parts"),
+    [
+        ("do not fit", "f32", [(0, (2, 7), (6, 2))]),
+        ("do not fit", "f32", [(0, (2, 8), (6, 3))]),
+        ("a side", "f32", [(0, (0, 8), (6, 0))]),
+        ("rank", "f16", [(0, (513, 8), (6, 513))]),
+        *[("not in the matrix", "f32", [(first, (2, 8), (6, 2))]) for first in (-1, 1, INT_MAX)],
+        ("overlap", "f32", [(2, (2, 8), (4, 2)), (0, (2, 8), (3, 2))]),
+        ("f32 or f16", "bf16", [(0, (2, 8), (6, 2))]),
+    ],
+)
+def test_an_adapter_that_does_not_fit_is_the_models_fault(message, format, parts):
+    target = matrix(6, 8)
+    parts = [
+        LowRank(target, first, Stored("f32", normal(*a)), Stored("f32", normal(*b)), 1)
+        for first, a, b in parts
+    ]
+    with pytest.raises(ModelError, match=message):
+        BACKEND.adapter(parts, format)

@@ -1,4 +1,4 @@
-"""Native norm, rope, add and split match the reference, and treat each row alone."""
+"""The native ops that work row by row match the reference, and treat each row alone."""
 
 import numpy as np
 import pytest
@@ -19,14 +19,16 @@ def rotary_for(backend, dim, magnitude=1.0):
 
 @pytest.mark.parametrize("rows", [1, 300])
 @pytest.mark.parametrize(("runs", "dim"), [(1, 1), (1, 15), (3, 16), (5, 17), (2, 100), (1, 4099)])
-def test_norm_matches_the_reference(native, reference, rows, runs, dim):
+@pytest.mark.parametrize("grouped", [False, True])
+def test_norm_matches_the_reference(native, reference, rows, runs, dim, grouped):
     x = normal(rows, runs * dim)
     x[1::4] *= 1e-3  # where epsilon counts
     x[2::4] *= 1e6
     x[3::4] = 0
 
     def norm(backend):
-        weights = Norm(backend.vector(normal(dim)), 1e-5)
+        weight = backend.vector(normal(runs * dim if grouped else dim))
+        weights = Norm(weight, 1e-5, dim if grouped else None)
         return run(backend, lambda ops, x: ops.norm(x, weights), x)
 
     assert_close(norm(native), norm(reference))
@@ -52,6 +54,24 @@ def test_add_is_exact(native, rows, width):
     assert_same_bits(run(native, lambda ops, a, b: ops.add(a, b), a, b), a + b)
 
 
+@pytest.mark.parametrize("factor", [1, 0.22, -12])
+@pytest.mark.parametrize("width", [1, 16, 17, 4099])
+def test_scale_is_exact(native, reference, width, factor):
+    x = normal(3, width)
+    for backend in (native, reference):
+        got = run(backend, lambda ops, x: ops.scale(ops.add(x, x), factor), x)
+        assert_same_bits(got, (x + x) * np.float32(factor))
+
+
+@pytest.mark.parametrize("rows", [1, 300])
+@pytest.mark.parametrize("width", [1, 15, 16, 17, 100])
+def test_gate_matches_the_reference(native, reference, rows, width):
+    x, gate = normal(rows, width, seed=1), normal(rows, width, seed=2)
+    gate[1::3] *= 100
+    got, wanted = (run(b, lambda ops, *xs: ops.gate(*xs), x, gate) for b in (native, reference))
+    assert_close(got, wanted)
+
+
 def test_split_cuts_columns_even_from_a_piece(native, reference):
     def function(ops, x):
         _, rest = ops.split(x, [3, 39])
@@ -66,9 +86,13 @@ def test_split_cuts_columns_even_from_a_piece(native, reference):
 def test_a_rows_bits_do_not_depend_on_the_batch_or_the_threads(native, single):
     def compile_block(backend):
         norm, rotary = Norm(backend.vector(normal(34)), 1e-5), rotary_for(backend, 34)
-        return backend.compile(
-            lambda ops, x: ops.add(x, ops.rope(ops.norm(x, norm), rotary)), [102]
-        )
+        grouped = Norm(backend.vector(normal(102)), 1e-5, 51)
+
+        def block(ops, x):
+            x = ops.add(x, ops.rope(ops.norm(x, norm), rotary))
+            return ops.scale(ops.gate(ops.norm(x, grouped), x), 0.3)
+
+        return backend.compile(block, [102])
 
     x, alone = normal(300, 102), compile_block(single)
     wanted = np.concatenate([alone(batch_of([50 + i], [1]), x[i : i + 1]) for i in range(300)])
