@@ -67,3 +67,9 @@ def test_an_adapter_needs_a_folder_and_a_name_of_its_own(given):
 def test_the_cache_size_is_left_to_the_engine_unless_given():
     assert EngineConfig("model").cache_bytes is None
     assert EngineConfig("model", cache_memory="1GiB").cache_bytes == 2**30
+
+
+@pytest.mark.parametrize("name", ["enable_prefix_caching", "trust_control_tokens"])
+def test_a_switch_given_as_text_is_refused(name):
+    with pytest.raises(ConfigError, match=f"{name} must be True or False"):
+        EngineConfig("model", **{name: "false"})

@@ -8,7 +8,13 @@ from stretto.version import __version__
 
 if TYPE_CHECKING:
     from stretto.llm import LLM, AsyncLLM
-    from stretto.outputs import CompletionOutput, RequestOutput
+    from stretto.outputs import (
+        CompletionOutput,
+        Logprob,
+        RequestMetrics,
+        RequestOutput,
+        RequestStatus,
+    )
     from stretto.params import LoRARequest, RequestOutputKind, SamplingParams
 
 __all__ = [
@@ -18,10 +24,13 @@ __all__ = [
     "ConfigError",
     "EngineError",
     "LoRARequest",
+    "Logprob",
     "ModelError",
     "RequestError",
+    "RequestMetrics",
     "RequestOutput",
     "RequestOutputKind",
+    "RequestStatus",
     "SamplingParams",
     "StrettoError",
     "__version__",
@@ -32,7 +41,10 @@ _HOMES = {
     "LLM": "stretto.llm",
     "AsyncLLM": "stretto.llm",
     "CompletionOutput": "stretto.outputs",
+    "Logprob": "stretto.outputs",
+    "RequestMetrics": "stretto.outputs",
     "RequestOutput": "stretto.outputs",
+    "RequestStatus": "stretto.outputs",
     "LoRARequest": "stretto.params",
     "RequestOutputKind": "stretto.params",
     "SamplingParams": "stretto.params",

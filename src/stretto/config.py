@@ -23,7 +23,7 @@ def parse_bytes(size: int | str) -> int:
     """Reads a count of bytes, such as `1048576`, `"512MB"` or `"1.5GiB"`."""
     match = _SIZE.fullmatch(str(size))
     if match is None:
-        raise ConfigError(f"{size!r} is not a size. Write it like 512MiB or 2GiB.")
+        raise ConfigError(f"cache_memory {size!r} is not a size. Write it like 512MiB or 2GiB.")
     number, prefix, binary = match.groups()
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     return int(float(number) * (1024 if binary else 1000) ** power)
@@ -90,6 +90,9 @@ class EngineConfig:
             self._check_count("threads")
             if self.threads > _MAX_THREADS:
                 raise ConfigError(f"threads must be at most {_MAX_THREADS}, not {self.threads}.")
+        for name in ("enable_prefix_caching", "trust_control_tokens"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise ConfigError(f"{name} must be True or False, not {value!r}.")
         if self.cache_bytes == 0:
             raise ConfigError(f"cache_memory must be above zero, not {self.cache_memory!r}.")
         if type(self.pause_timeout) not in (int, float) or not 0 < self.pause_timeout < math.inf:

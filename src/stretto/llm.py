@@ -6,7 +6,7 @@ import os
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self, TypeGuard, TypeVar, cast
 
 from stretto.config import (
     Device,
@@ -103,7 +103,7 @@ class LLM(_Configured):
         priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Continues each prompt. Each other argument is one for all prompts, or one for each."""
-        batch = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        batch = list(prompts) if _is_batch(prompts) else [prompts]
         return self._run(batch, read_prompt, sampling_params, lora_request, priority)
 
     def chat(
@@ -309,6 +309,10 @@ def start_engine(
     except BaseException:
         worker.close()
         raise
+
+
+def _is_batch(prompts: object) -> TypeGuard[Iterable[Prompt]]:
+    return isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping)
 
 
 def _one_each(name: str, value: _T | Sequence[_T], count: int) -> Sequence[_T]:

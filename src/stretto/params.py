@@ -124,6 +124,8 @@ def _refuse(name: str, rule: str, value: object) -> RequestError:
 
 
 def _number(name: str, value: Any, kind: type, low: float, high: float) -> Any:
+    if kind is int and isinstance(value, float) and value.is_integer():
+        value = int(value)  # JSON has one kind of number
     if isinstance(value, bool) or not isinstance(value, Integral if kind is int else Real):
         raise _refuse(name, "be a whole number" if kind is int else "be a number", value)
     number: Any = value

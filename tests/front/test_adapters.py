@@ -6,7 +6,7 @@ import pytest
 
 from stretto import LoRARequest, RequestError
 from stretto.front import adapters
-from stretto.front.adapters import Adapters
+from stretto.front.adapters import AdapterChecker
 from stretto.loading.adapter import read_adapter
 from tests.peft_folders import adaptable, save_adapter
 from tests.server.harness import wait_for
@@ -32,7 +32,7 @@ def save_and_let_settle(folder, seed=0):
 
 
 def test_a_folder_is_read_again_only_once_it_has_changed(tmp_path, reads):
-    checker, request = Adapters(adaptable(), {}), save_and_let_settle(tmp_path)
+    checker, request = AdapterChecker(adaptable(), {}), save_and_let_settle(tmp_path)
     first = checker.find(request)
     assert checker.find(LoRARequest("another name", 2, str(tmp_path))) == first
     assert len(reads) == 1
@@ -51,7 +51,7 @@ def test_a_folder_is_read_again_only_once_it_has_changed(tmp_path, reads):
 def test_files_too_new_for_their_times_to_be_trusted_are_not_remembered(
     tmp_path, reads, monkeypatch
 ):
-    checker, request = Adapters(adaptable(), {}), save_and_let_settle(tmp_path)
+    checker, request = AdapterChecker(adaptable(), {}), save_and_let_settle(tmp_path)
     written_at_s = (tmp_path / "adapter_config.json").stat().st_ctime
     monkeypatch.setattr(adapters.time, "time", lambda: written_at_s)
     assert checker.find(request) == checker.find(request)
@@ -60,7 +60,7 @@ def test_files_too_new_for_their_times_to_be_trusted_are_not_remembered(
 
 def test_the_oldest_folder_is_forgotten_first(tmp_path, reads, monkeypatch):
     monkeypatch.setattr(adapters, "_REMEMBERED", 2)
-    checker = Adapters(adaptable(), {})
+    checker = AdapterChecker(adaptable(), {})
     a, b, c = (save_and_let_settle(tmp_path / name) for name in "abc")
     for request in (a, b, c, b, a):
         checker.find(request)
@@ -70,7 +70,7 @@ def test_the_oldest_folder_is_forgotten_first(tmp_path, reads, monkeypatch):
 def test_a_relative_path_is_made_absolute_for_the_worker(tmp_path, monkeypatch):
     save_adapter(tmp_path / "a")
     monkeypatch.chdir(tmp_path)
-    checker = Adapters(adaptable(), {"named": "a"})
+    checker = AdapterChecker(adaptable(), {"named": "a"})
     assert checker.find(LoRARequest("", 0, "a")).folder == str(tmp_path / "a")
     monkeypatch.chdir("a")
     assert checker.find("named").folder == str(tmp_path / "a")
@@ -81,5 +81,5 @@ def test_a_relative_path_is_made_absolute_for_the_worker(tmp_path, monkeypatch):
 )
 def test_anything_else_refuses_the_request(asked):
     with pytest.raises(RequestError) as caught:
-        Adapters(adaptable(), {}).find(asked)
+        AdapterChecker(adaptable(), {}).find(asked)
     assert caught.value.param == "lora_request"

@@ -226,3 +226,8 @@ def test_two_requests_with_one_id_are_both_answered(server, route):
         replies = list(pool.map(ask, (20, 24)))
     assert [reply["usage"]["completion_tokens"] for reply in replies] == [20, 24]
     assert all(reply["id"].endswith("cmpl-same") for reply in replies)
+
+
+def test_max_completion_tokens_caps_either_route(server, route):
+    reply = server.answer(route, max_completion_tokens=2, max_tokens=9.0, ignore_eos=True)
+    assert reply["usage"]["completion_tokens"] == 2

@@ -15,7 +15,7 @@ _REMEMBERED = 1024
 _CLOCK_TICK_S = 0.05  # file times move in steps of less than this, unless they are whole seconds
 
 
-class Adapters:
+class AdapterChecker:
     """Any thread may call it. A folder is read again only when its files have changed."""
 
     def __init__(self, adaptable: Mapping[str, tuple[int, int]], named: Mapping[str, str]) -> None:

@@ -1,5 +1,6 @@
 """The parts of a model that the front holds: its tokenizer, chat template and defaults."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -8,6 +9,7 @@ from stretto.config import EngineConfig
 from stretto.front.prompts import ChatPrompt, EncodedPrompt, RawPrompt
 from stretto.loading.folder import GenerationDefaults, read_generation_defaults
 from stretto.text.chat import ChatTemplate
+from stretto.text.templates import find_templates, read_override
 from stretto.text.tokenizer import Tokenizer
 
 
@@ -19,6 +21,7 @@ class Codec:
     template: ChatTemplate
     defaults: GenerationDefaults
     end_token_ids: frozenset[int]  # the config's, the generation config's and the tokenizer's
+    digest: str  # of all that decides a request's tokens and defaults
 
     @classmethod
     def load(cls, folder: Path, config: EngineConfig) -> Self:
@@ -28,7 +31,16 @@ class Codec:
         )
         defaults = read_generation_defaults(folder)
         end_token_ids = frozenset({*defaults.end_token_ids, *tokenizer.end_token_ids})
-        return cls(tokenizer, template, defaults, end_token_ids)
+        override = config.chat_template
+        facts = (
+            find_templates(folder) if override is None else read_override(override),
+            config.trust_control_tokens,
+            tokenizer.named_tokens,
+            defaults,
+            sorted(end_token_ids),
+        )
+        digest = hashlib.sha256((folder / "tokenizer.json").read_bytes() + ascii(facts).encode())
+        return cls(tokenizer, template, defaults, end_token_ids, digest.hexdigest())
 
     def encode(self, prompt: RawPrompt | ChatPrompt) -> EncodedPrompt:
         if isinstance(prompt, ChatPrompt):

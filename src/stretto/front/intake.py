@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from stretto.engine.request import AdapterSource, Request
 from stretto.errors import RequestError
-from stretto.front.adapters import Adapters
+from stretto.front.adapters import AdapterChecker
 from stretto.front.codec import Codec
 from stretto.front.open_request import OpenRequest
 from stretto.front.prompts import ChatPrompt, RawPrompt
@@ -40,7 +40,7 @@ class Intake:
     ) -> None:
         self.codec = codec
         self.info = info
-        self.adapters = Adapters(info.adaptable, lora or {})
+        self.adapters = AdapterChecker(info.adaptable, lora or {})
         self._processors = processors
 
     def open(
@@ -58,6 +58,12 @@ class Intake:
         _check_options(params, priority, prompt.cache_salt)
         encoded = self.codec.encode(prompt)
         field = "messages" if isinstance(prompt, ChatPrompt) else "prompt"
+        if not encoded.token_ids and isinstance(prompt, ChatPrompt):
+            raise RequestError(
+                "The chat template made no text of these messages. Check it, or give another "
+                "with --chat-template.",
+                field,
+            )
         if not encoded.token_ids:
             raise RequestError(f"{field} is empty. Give at least one token to continue.", field)
         encoder_ids, prompt_ids = [], encoded.token_ids

@@ -18,6 +18,7 @@ from stretto.loading.safetensors import copy_tensors
 ADAPTER_FILES = _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+_MOST_RANK = 512  # as the native kernels have it
 _MERGE = "merge it into the model with PEFT's merge_and_unload, and load the result."
 # Any other option that is set is refused, so that one from a newer PEFT is never ignored.
 _HONOURED = frozenset(
@@ -67,6 +68,11 @@ def read_adapter(folder: Path, adaptable: Mapping[str, tuple[int, int]]) -> LoRA
     modules = []
     for name, pair in sorted(pairs.items()):
         rank, scale = _rank_and_scale(folder, config, name)
+        if rank > _MOST_RANK:
+            raise ModelError(
+                f"The adapter {folder} has rank {rank} for {name}, and the most is {_MOST_RANK}: "
+                f"{_MERGE}"
+            )
         outputs, inputs = adaptable[name]
         a = _checked(folder, f"{name}.lora_A", pair.get("A"), (rank, inputs))
         b = _checked(folder, f"{name}.lora_B", pair.get("B"), (outputs, rank))
@@ -100,7 +106,7 @@ def _refuse_other_options(folder: Path, config: dict[str, Any]) -> None:
         if not (is_unset or option in _HONOURED or option in _WITHOUT_EFFECT):
             raise ModelError(
                 f"The adapter {folder} sets {option} to {value!r:.60}, which is not plain LoRA "
-                f"on the model's own weights: {_MERGE}"
+                f"on the model's own weights. If it means nothing, remove it; else {_MERGE}"
             )
 
 

@@ -87,6 +87,8 @@ def _require_files(model: str, names: Collection[str], required: tuple[str, ...]
     has_weights = _WEIGHTS in names or _INDEX in names
     if not has_weights and any(name.endswith(".gguf") for name in names):
         raise _refuse_gguf(model)
+    if _CONFIG not in names and "adapter_config.json" in names:
+        raise ModelError(f"{model} is an adapter: name its base model, and give it with --lora.")
     for name in required:
         if name not in names:
             raise ModelError(

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import re
 from collections.abc import Mapping
-from typing import Any, TypeVar, cast
+from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
 
@@ -33,6 +33,7 @@ class GenerationBody(msgspec.Struct, frozen=True, kw_only=True):
     """The shared fields, other than those of `_PLAIN_PARAMS`."""
 
     model: str | None = None
+    max_completion_tokens: Annotated[int, msgspec.Meta(ge=0)] | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     logit_bias: dict[str, float] = {}
@@ -91,6 +92,8 @@ def read_params(fields: Fields, body: GenerationBody, **overrides: Any) -> Sampl
             "prompt_logprobs",
         )
     values = {name: fields[name] for name in _PLAIN_PARAMS & fields.keys()} | overrides
+    if body.max_completion_tokens is not None:
+        values["max_tokens"] = body.max_completion_tokens
     return SamplingParams(
         **values,
         logit_bias=_read_biases(body.logit_bias),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from stretto.engine.request import AdapterSource
 from stretto.errors import RequestError
-from stretto.front.adapters import Adapters
+from stretto.front.adapters import AdapterChecker
 from stretto.loading.adapter import ADAPTER_FILES
 
 
@@ -15,7 +15,7 @@ class ServedModel:
     adapter: Path | None = None
     lora_dir: Path | None = None  # set if a client chose the adapter, which must stay inside it
 
-    def source(self, adapters: Adapters, field: str = "model") -> AdapterSource | None:
+    def source(self, adapters: AdapterChecker, field: str = "model") -> AdapterSource | None:
         """Reads files, so it must not run on the event loop."""
         if self.adapter is None:
             return None

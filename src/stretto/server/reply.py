@@ -25,10 +25,9 @@ def reply_id(prefix: str, request: Request, body: GenerationBody) -> str:
 
 
 def _fingerprint(engine: AsyncEngine, adapter: AdapterSource | None) -> str:
-    own = engine.intake.info.system_fingerprint
-    if adapter is None:
-        return own
-    return "fp_" + hashlib.sha256((own + adapter.digest).encode()).hexdigest()[:16]
+    intake = engine.intake
+    parts = (intake.info.system_fingerprint, intake.codec.digest, adapter and adapter.digest)
+    return "fp_" + hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
 class OpenAIReply(ABC):

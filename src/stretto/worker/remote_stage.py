@@ -52,6 +52,8 @@ class RemoteStage:
             raise RequestError(
                 f"The text {error.object!r:.80} holds half of a surrogate pair. Remove it."
             ) from error
+        except RecursionError as error:
+            raise RequestError("extra_args is nested too deeply.", "extra_args") from error
 
     def abort(self, request_id: str, choice: int | None = None) -> None:
         self._worker.send(messages.Abort(self._name, request_id, choice))

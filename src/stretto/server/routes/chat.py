@@ -22,7 +22,6 @@ router = APIRouter()
 
 class ChatBody(GenerationBody, frozen=True, kw_only=True):
     messages: list[Any]  # the chat template checks them
-    max_completion_tokens: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)] = 0
     add_generation_prompt: bool = True
@@ -65,10 +64,7 @@ def _read_params(fields: Fields, body: ChatBody) -> SamplingParams:
             f"top_logprobs is {body.top_logprobs}, but logprobs is off. Set logprobs to true.",
             "top_logprobs",
         )
-    overrides: dict[str, Any] = {"logprobs": body.top_logprobs if body.logprobs else None}
-    if body.max_completion_tokens is not None:
-        overrides["max_tokens"] = body.max_completion_tokens
-    return read_params(fields, body, **overrides)
+    return read_params(fields, body, logprobs=body.top_logprobs if body.logprobs else None)
 
 
 class ChatReply(OpenAIReply):

@@ -61,6 +61,8 @@ async def create_completion(request: Request) -> Response:
 
 def _read_params(fields: Fields, body: CompletionBody) -> SamplingParams:
     refuse_unsupported(fields)
+    if count := fields.get("top_logprobs"):
+        raise unsupported("top_logprobs", count, "on this route, logprobs is the count")
     counts = (body.prompt_logprobs, body.logprobs if body.echo else None)
     most = max((count for count in counts if count is not None), default=None)
     return read_params(fields, body, logprobs=body.logprobs, prompt_logprobs=most)
