@@ -170,3 +170,29 @@ def test_one_choice_can_be_cancelled_alone():
     sim.scheduler.abort("a", 0)
     sim.drain()
     assert sim.answers == {("a", 1): right_answer(sim.requests["a"], 1)}
+
+
+def test_an_urgent_prompt_lends_its_priority_to_the_prefix_that_it_waits_for():
+    sim = Simulation(budget=16)
+    shared = list(range(64))
+    sim.add("slow", [*shared, 1], priority=10)
+    sim.step()
+    sim.add("urgent", [*shared, 2], priority=-10)
+    sim.add("middle", [3] * 100)
+    assert [sim.step()[0] for _ in range(3)] == [("slow", i, i + 16) for i in (16, 32, 48)]
+    assert sim.step()[0] == ("urgent", 64, 65)
+    sim.drain()
+    sim.assert_all_right()
+
+
+def test_streams_that_fill_the_budget_give_way_to_an_urgent_request():
+    sim = Simulation(budget=3)
+    streams = [sim.add(f"stream {i}", [i], max_tokens=50, priority=10) for i in range(3)]
+    sim.step()
+    urgent = sim.add("urgent", [7, 8], max_tokens=2, priority=-10)
+    for _ in range(3):
+        sim.step()
+    assert urgent.status is RequestStatus.COMPLETED
+    assert [stream.pauses for stream in streams] == [0, 0, 1]
+    sim.drain()
+    sim.assert_all_right()

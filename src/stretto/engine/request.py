@@ -1,7 +1,8 @@
 """What goes into the engine and what comes out. All of it can cross to another process."""
 
+import time
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from stretto.outputs import FinishReason
 from stretto.params import SamplingParams
@@ -59,6 +60,12 @@ class Update(NamedTuple):
     prefill_tokens: int  # these three are totals so far
     cached_tokens: int
     pauses: int
+    refused: bool = False  # the error is the request's own, and sending it again would not help
+
+    @classmethod
+    def refusal(cls, request_id: str, choice: int, error: str) -> Self:
+        now_s = time.monotonic()
+        return cls(request_id, choice, [], None, None, "error", error, now_s, 0, 0, 0, refused=True)
 
 
 class StepResult(NamedTuple):

@@ -4,6 +4,7 @@ from itertools import count
 
 from stretto.cache.adapters import CachedAdapter
 from stretto.cache.cache import Cache
+from stretto.engine.admission import Admission, urgency
 from stretto.engine.budget import TokenBudget
 from stretto.engine.plan import Outcome, Outcomes, Plan, Span
 from stretto.engine.policies import Policy
@@ -13,6 +14,7 @@ from stretto.engine.sequence import Sequence
 from stretto.outputs import FinishReason, RequestStatus
 
 _NOTHING = Outcome()
+_DECODE = RequestStatus.DECODE
 
 
 class Scheduler:
@@ -21,9 +23,11 @@ class Scheduler:
     def __init__(self, cache: Cache, policy: Policy, budget: TokenBudget, max_running: int) -> None:
         self.roster = Roster(cache)
         self._cache = cache
-        self._policy = policy
         self._budget = budget
-        self._max_running = max_running
+        # With no more sequences than tokens, streams cannot keep an urgent request out of a step.
+        self._admission = Admission(
+            self.roster, cache, policy, min(max_running, budget.most_tokens)
+        )
         self._arrivals = count()
 
     def add(self, request: Request, adapter: CachedAdapter | None = None) -> None:
@@ -45,13 +49,12 @@ class Scheduler:
 
     def plan(self) -> Plan:
         """Puts the next step's sequences in flight. An empty plan needs no landing."""
-        running = self.roster.running
-        stalled = [s for s in running.copy() if s in running and not self._make_room(s)]
-        budget = self._budget.tokens(sum(s.status is RequestStatus.DECODE for s in running))
-        if self.roster.waiting and not stalled:
-            self._admit(budget)
+        running, admission = self.roster.running, self._admission
+        stalled = [s for s in running.copy() if s in running and not admission.make_room(s)]
+        budget = self._budget.tokens(sum(s.status is _DECODE for s in running))
+        lent = admission.admit(budget) if self.roster.waiting and not stalled else {}
         plan: Plan = []
-        for sequence in sorted(running, key=_decoding_first):
+        for sequence in sorted(running, key=lambda s: (s.status is not _DECODE, urgency(s, lent))):
             tokens = min(sequence.gap, budget)
             if tokens <= 0 or sequence in stalled:
                 continue
@@ -75,60 +78,6 @@ class Scheduler:
             sequence.in_flight -= 1
             self.roster.settle(sequence)
         return updates
-
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Reserves what a running sequence needs next, pausing others, or itself, if it must."""
-        while sequence.gap and not self._cache.reserve(
-            sequence.holding, self._policy.horizon(sequence)
-        ):
-            if (
-                not self._pause_one(sequence.request.priority)
-                or sequence not in self.roster.running
-            ):
-                return False
-        return True
-
-    def _pause_one(self, least_priority: int) -> bool:
-        """Pauses the policy's victim unless it is more urgent than this. True if room is freed."""
-        running = self.roster.running
-        if any(s.flagged or s.ended for s in running):
-            return False  # a landing is about to free some, which may be enough
-        victim = self._policy.victim(running)
-        if victim is None or victim.request.priority < least_priority:
-            return False
-        self.roster.pause(victim)
-        return not victim.flagged
-
-    def _admit(self, budget: int) -> None:
-        """Starts waiting sequences in order, for as long as this step has tokens for them."""
-        cache, running, waiting = self._cache, self.roster.running, self.roster.waiting
-        held_back = 0
-        while held_back < len(waiting):  # the live list, which whoever gives way joins in its place
-            sequence = waiting[held_back]
-            priority = sequence.request.priority
-            if sum(s.gap for s in running if _decoding_first(s) <= (True, priority)) >= budget:
-                return
-            holding, limit = sequence.holding, sequence.skippable
-            cached, tokens = cache.cached_tokens(holding, limit), self._policy.horizon(sequence)
-            if any(cache.wait_for(s.holding, holding, cached, limit) for s in running):
-                held_back += 1
-            elif len(running) < self._max_running and cache.admit(holding, cached, tokens):
-                self.roster.start(sequence, cached)
-            elif self._waits_for_adapter(sequence, cached, tokens):
-                held_back += 1
-            elif not self._pause_one(priority + 1):
-                return
-
-    def _waits_for_adapter(self, sequence: Sequence, cached: int, tokens: int) -> bool:
-        """It lets others by or it pauses them. If it did both, they might never get anywhere."""
-        running, priority = self.roster.running, sequence.request.priority
-        if sequence.holding.adapter is None:
-            return False
-        victim = self._policy.victim(running)
-        if victim is None or victim.request.priority <= priority:
-            return self._cache.lacks_only_adapter(sequence.holding, cached, tokens)
-        staying = [s.holding for s in running if s.request.priority <= priority]
-        return self._cache.lacks_adapter_beside(staying, sequence.holding, tokens)
 
     def _put_in_flight(self, sequence: Sequence, end: int) -> Span:
         start = sequence.planned
@@ -160,10 +109,6 @@ class Scheduler:
         if reason is not None:
             self.roster.end(sequence, RequestStatus.COMPLETED)
         return _report(sequence, outcome, reason)
-
-
-def _decoding_first(sequence: Sequence) -> tuple[bool, int]:
-    return sequence.status is not RequestStatus.DECODE, sequence.request.priority
 
 
 def _report(sequence: Sequence, outcome: Outcome, reason: FinishReason | None) -> Update:

@@ -52,6 +52,7 @@ class OpenRequest:
             self._extend(update)
 
         if update.error is not None:
+            record.refused = update.refused
             self.end(update.error)
             abort(update.request_id, None)
         elif update.finish_reason is not None:

@@ -41,6 +41,7 @@ class RequestRecord:
     ended_at_s: float | None = None
     paused: bool = False
     error: str | None = None
+    refused: bool = False  # by the stage, which alone knows whether its adapter fits
 
     @property
     def finished(self) -> bool:

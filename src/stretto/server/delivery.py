@@ -108,6 +108,8 @@ class Delivery(Response):
 
     def _error(self) -> HTTPError | None:
         for request in self._submission.requests:
-            if request.record.error is not None:
-                return HTTPError(503 if self._engine.failure else 500, request.record.error)
+            if (error := request.record.error) is not None:
+                if request.record.refused:
+                    return HTTPError(400, error, param="model")
+                return HTTPError(503 if self._engine.failure else 500, error)
         return None

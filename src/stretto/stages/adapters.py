@@ -49,8 +49,11 @@ class Adapters:
         return self._backend.adapter(self._read(sources[-1]), self._format)
 
     def _read(self, source: AdapterSource) -> list[LowRank]:
-        lora = read_adapter(Path(source.folder), self.shapes)
-        if lora.digest != source.digest:
+        # The reader's own message could quote a file that the front would not have let it read.
+        lora = None
+        with suppress(ModelError):
+            lora = read_adapter(Path(source.folder), self.shapes)
+        if lora is None or lora.digest != source.digest:
             raise ModelError(
                 f"The adapter in {source.folder} changed while the request was open. Send it again."
             )

@@ -101,22 +101,8 @@ class GenerateStage:
             adapter = self._adapters.find(request.adapter)
             self._scheduler.add(_fit_beside(adapter, request, self._cache), adapter)
         except ModelError as error:
-            self._refusals += (
-                Update(
-                    request.request_id,
-                    choice,
-                    [],
-                    None,
-                    None,
-                    "error",
-                    str(error),
-                    time.monotonic(),
-                    0,
-                    0,
-                    0,
-                )
-                for choice in range(request.params.n)
-            )
+            choices = range(request.params.n)
+            self._refusals += (Update.refusal(request.request_id, c, str(error)) for c in choices)
 
     def launch(self) -> bool:
         if len(self._in_flight) == _MOST_IN_FLIGHT:

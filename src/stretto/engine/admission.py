@@ -1,0 +1,76 @@
+"""Decides who runs: starts waiting sequences, and pauses running ones when room is short."""
+
+from stretto.cache.cache import Cache
+from stretto.engine.policies import Policy
+from stretto.engine.roster import Roster
+from stretto.engine.sequence import Sequence
+
+# For one step, the priority of the most urgent prompt that waits for a sequence's prefix.
+Lent = dict[Sequence, int]
+
+
+class Admission:
+    def __init__(self, roster: Roster, cache: Cache, policy: Policy, max_running: int) -> None:
+        self._roster = roster
+        self._cache = cache
+        self._policy = policy
+        self._max_running = max_running
+
+    def make_room(self, sequence: Sequence) -> bool:
+        """Reserves what a running sequence needs next, pausing others, or itself, if it must."""
+        holding = sequence.holding
+        while sequence.gap and not self._cache.reserve(holding, self._policy.horizon(sequence)):
+            freed = self._pause_one(sequence.request.priority)
+            if not freed or sequence not in self._roster.running:
+                return False
+        return True
+
+    def admit(self, budget: int) -> Lent:
+        """Starts waiting sequences in order, for as long as this step has tokens for them."""
+        cache, running, waiting = self._cache, self._roster.running, self._roster.waiting
+        lent: Lent = {}
+        held_back = 0
+        while held_back < len(waiting):  # the live list, which whoever gives way joins in its place
+            sequence = waiting[held_back]
+            priority = sequence.request.priority
+            if sum(s.gap for s in running if urgency(s, lent) <= priority) >= budget:
+                break
+            holding, limit = sequence.holding, sequence.skippable
+            cached, tokens = cache.cached_tokens(holding, limit), self._policy.horizon(sequence)
+            ahead = (s for s in running if cache.wait_for(s.holding, holding, cached, limit))
+            if leader := next(ahead, None):
+                lent[leader] = min(priority, urgency(leader, lent))
+                held_back += 1
+            elif len(running) < self._max_running and cache.admit(holding, cached, tokens):
+                self._roster.start(sequence, cached)
+            elif self._waits_for_adapter(sequence, cached, tokens):
+                held_back += 1
+            elif not self._pause_one(priority + 1):
+                break
+        return lent
+
+    def _pause_one(self, least_priority: int) -> bool:
+        """Pauses the policy's victim unless it is more urgent than this. True if room is freed."""
+        running = self._roster.running
+        if any(s.flagged or s.ended for s in running):
+            return False  # a landing is about to free some, which may be enough
+        victim = self._policy.victim(running)
+        if victim is None or victim.request.priority < least_priority:
+            return False
+        self._roster.pause(victim)
+        return not victim.flagged
+
+    def _waits_for_adapter(self, sequence: Sequence, cached: int, tokens: int) -> bool:
+        """It lets others by or it pauses them. If it did both, they might never get anywhere."""
+        running, priority = self._roster.running, sequence.request.priority
+        if sequence.holding.adapter is None:
+            return False
+        victim = self._policy.victim(running)
+        if victim is None or victim.request.priority <= priority:
+            return self._cache.lacks_only_adapter(sequence.holding, cached, tokens)
+        staying = [s.holding for s in running if s.request.priority <= priority]
+        return self._cache.lacks_adapter_beside(staying, sequence.holding, tokens)
+
+
+def urgency(sequence: Sequence, lent: Lent) -> int:
+    return lent.get(sequence, sequence.request.priority)
