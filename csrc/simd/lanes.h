@@ -147,38 +147,37 @@ STRETTO_INLINE F32 exp2(const F32& x) {
   return select(x < splat(-100.0f), F32{}, power * as_floats(as_bits(shifted) << 23));
 }
 
-// Joins lane i with lane i + 8, then i + 4, and so on.
-template <class T, int N, class Join>
-STRETTO_INLINE T fold(Vector<T, N> lanes, Join join) {
-  if constexpr (N == 2) {
-    return join(T(lanes[0]), T(lanes[1]));
+// Joins lane i with lane i + 8, then i + 4, and so on, all within one register.
+template <int Distance, class Register, class Join>
+STRETTO_INLINE auto fold(Register lanes, Join join) {
+  if constexpr (Distance == 0) {
+    return lanes[0];
   } else {
-    struct Halves {
-      Vector<T, N / 2> low, high;
-    };
-    const Halves halves = bit_cast<Halves>(lanes);
-    return fold<T, N / 2>(join(halves.low, halves.high), join);
+    const Register others = [&]<int... I>(std::integer_sequence<int, I...>) {
+      return __builtin_shufflevector(lanes, lanes, (I ^ Distance)...);
+    }(std::make_integer_sequence<int, kWidth>{});
+    return fold<Distance / 2>(join(lanes, others), join);
   }
 }
-template <class T, class Join>
-STRETTO_INLINE T fold(const Lanes<Vector<T, kWidth>>& x, Join join) {
+template <class Register, class Join>
+STRETTO_INLINE auto fold_all(const Lanes<Register>& x, Join join) {
   const auto& p = x.part;
   if constexpr (kParts == 1)
-    return fold<T, kWidth>(p[0], join);
+    return fold<kWidth / 2>(p[0], join);
   else if constexpr (kParts == 2)
-    return fold<T, kWidth>(join(p[0], p[1]), join);
+    return fold<kWidth / 2>(join(p[0], p[1]), join);
   else
-    return fold<T, kWidth>(join(join(p[0], p[2]), join(p[1], p[3])), join);
+    return fold<kWidth / 2>(join(join(p[0], p[2]), join(p[1], p[3])), join);
 }
 
 STRETTO_INLINE float sum_of(const F32& x) {
-  return fold<float>(x, [](auto a, auto b) { return a + b; });
+  return fold_all(x, [](auto a, auto b) { return a + b; });
 }
 STRETTO_INLINE int32_t sum_of(const I32& x) {
-  return fold<int32_t>(x, [](auto a, auto b) { return a + b; });
+  return fold_all(x, [](auto a, auto b) { return a + b; });
 }
 STRETTO_INLINE float max_of(const F32& x) {
-  return fold<float>(x, [](auto a, auto b) { return a > b ? a : b; });
+  return fold_all(x, [](auto a, auto b) { return a > b ? a : b; });
 }
 
 // Whether a tile of sums fits in registers, beside one row of its weights and `spare` others.
