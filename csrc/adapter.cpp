@@ -2,58 +2,71 @@
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
+#include <cstring>
 
 #include "check.h"
 
 namespace stretto {
 namespace {
 
-size_t panel_floats(int rows, int depth) { return size_t(round_up(rows, kLanes)) * depth; }
+size_t element_bytes(Format format) {
+  return format == Format::f32 ? 4 : format == Format::f16 ? 2 : 1;
+}
 
-// Lays `[rows, depth]` out in panels, divided by the power of two that it returns. That brings the
+size_t packed_bytes(int rows, int depth, Format format) {
+  return round_up(rows, kLanes) * (depth * element_bytes(format) + sizeof(float));
+}
+
+// What a row is divided by. For floats it is a power of two, which loses nothing, and brings the
 // largest value near the top of float16's range, so that small ones keep their precision.
-float to_panels(const float* values, int rows, int depth, std::vector<float>& panels) {
-  float largest = 0;
-  for (size_t i = 0; i < size_t(rows) * depth; ++i)
-    largest = std::max(largest, std::abs(values[i]));
-  const int shift = largest > 0 ? std::clamp(std::ilogb(largest) - 14, -40, 40) : 0;
-  const float inverse = std::ldexp(1.0f, -shift);
-  panels.assign(panel_floats(rows, depth), 0);
-  for (size_t row = 0; row < size_t(rows); ++row)
-    for (size_t k = 0; k < size_t(depth); ++k)
-      panels[(row / kLanes * depth + k) * kLanes + row % kLanes] =
-          values[row * depth + k] * inverse;
-  return std::ldexp(1.0f, shift);
+float row_scale(std::span<const float> row, Format format) {
+  float largest = 0x1p-100f;
+  for (float value : row) largest = std::max(largest, std::abs(value));
+  return format == Format::q8 ? largest / 127 : std::ldexp(1.0f, std::ilogb(largest) - 14);
+}
+
+// Lays `[rows, depth]` out in panels, and returns their end.
+char* pack(const Kernels& kernels, const float* values, int rows, size_t depth, Format format,
+           char* out) {
+  std::vector<float> panel;
+  for (int first = 0; first < rows; first += kLanes) {
+    float scales[kLanes] = {};
+    panel.assign(depth * kLanes, 0);
+    for (int lane = 0; lane < std::min(kLanes, rows - first); ++lane) {
+      const std::span row(values + (first + lane) * depth, depth);
+      scales[lane] = row_scale(row, format);
+      const float inverse = 1 / scales[lane];
+      for (size_t k = 0; k < depth; ++k) panel[k * kLanes + lane] = row[k] * inverse;
+    }
+    kernels.low_rank(format).narrow(panel.data(), panel.size(), out);
+    out += panel.size() * element_bytes(format);
+    std::memcpy(out, scales, sizeof scales);
+    out += sizeof scales;
+  }
+  return out;
 }
 
 }  // namespace
 
 Adapter::Adapter(Device& device, std::span<const AdapterModule> modules, Format format)
     : format_(format) {
-  check(format == Format::f32 || format == Format::f16, "an adapter is f32 or f16");
-  const size_t element_bytes = format == Format::f32 ? 4 : 2;
-  size_t elements = 0;
+  check(format == Format::f32 || format == Format::f16 || format == Format::q8,
+        "an adapter is f32, f16 or q8");
+  size_t bytes = 0;
   for (const AdapterModule& m : modules) {
     check(m.rank > 0 && m.rank <= kMostRank, "an adapter's rank is 1 to 512");
     check(m.column >= 0 && m.outputs > 0 && m.outputs <= m.matrix->outputs() - m.column,
           "an adapter's outputs are not in the matrix");
-    elements += panel_floats(m.rank, m.matrix->inputs()) + panel_floats(m.outputs, m.rank);
+    bytes +=
+        packed_bytes(m.rank, m.matrix->inputs(), format) + packed_bytes(m.outputs, m.rank, format);
   }
-  memory_ = Region(elements * element_bytes);
+  memory_ = Region(bytes);
 
-  const auto narrow = device.kernels.low_rank(format).narrow;
   char* next = memory_.data();
-  std::vector<float> panels;
   for (const AdapterModule& m : modules) {
-    LowRank part{nullptr, nullptr, m.column, m.outputs, m.rank, m.scale};
-    const auto append = [&](const float* values, int rows, int depth) {
-      part.scale *= to_panels(values, rows, depth, panels);
-      narrow(panels.data(), panels.size(), next);
-      return std::exchange(next, next + panels.size() * element_bytes);
-    };
-    part.a = append(m.a, m.rank, m.matrix->inputs());
-    part.b = append(m.b, m.outputs, m.rank);
+    char* b = pack(device.kernels, m.a, m.rank, m.matrix->inputs(), format, next);
+    const LowRank part{next, b, m.column, m.outputs, m.rank, m.scale};
+    next = pack(device.kernels, m.b, m.outputs, m.rank, format, b);
     auto& parts =
         targets_.try_emplace(m.matrix->pair(0), Target{*m.matrix, {}}).first->second.parts;
     for (const LowRank& other : parts)

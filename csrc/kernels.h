@@ -37,7 +37,8 @@ struct Product {
 };
 
 // One module's part of an adapter: delta[column...] = scale * b (a x). Both are in panels:
-// `a` is [rank / 16][inputs][16] and `b` is [outputs / 16][rank][16], padded with zeros.
+// `a` is [rank / 16][inputs][16] and `b` is [outputs / 16][rank][16], padded with zeros. Each panel
+// is followed by 16 floats, which multiply its lanes.
 struct LowRank {
   const void *a, *b;
   int column, outputs, rank;
@@ -137,7 +138,7 @@ struct Tally {
 struct Kernels {
   FormatKernels formats[kFormats];
   CacheKernels f16_cache, f32_cache;
-  LowRankKernels f16_low_rank, f32_low_rank;
+  LowRankKernels q8_low_rank, f16_low_rank, f32_low_rank;
   void (*convolve)(const Convolution&, const Recurrence&, int first_panel, int end_panel);
   void (*scan)(const Scan&, const Recurrence&, int panel);
 
@@ -162,7 +163,7 @@ struct Kernels {
   const FormatKernels& format(Format f) const { return formats[int(f)]; }
   const CacheKernels& cache(Format f) const { return f == Format::f16 ? f16_cache : f32_cache; }
   const LowRankKernels& low_rank(Format f) const {
-    return f == Format::f16 ? f16_low_rank : f32_low_rank;
+    return f == Format::q8 ? q8_low_rank : f == Format::f16 ? f16_low_rank : f32_low_rank;
   }
 };
 

@@ -1,4 +1,4 @@
-// An adapter's two thin products, with its weights stored as `E`: float, or float16.
+// An adapter's two thin products, with its weights stored as `E`: float, float16 or int8.
 #pragma once
 
 #include "kernels.h"
@@ -8,7 +8,12 @@ namespace stretto::STRETTO_ISA {
 
 template <class E>
 void narrow(const float* values, size_t count, void* out) {
-  for (size_t i = 0; i < count; i += kLanes) store(static_cast<E*>(out) + i, load(values + i));
+  for (size_t i = 0; i < count; i += kLanes) {
+    if constexpr (sizeof(E) == 1)
+      store(static_cast<E*>(out) + i, round_to_ints(load(values + i)));
+    else
+      store(static_cast<E*>(out) + i, load(values + i));
+  }
 }
 
 // Calls `finish(row, panel, sums)` with each row of `a` times each panel of `[depth][16]`.
@@ -16,15 +21,20 @@ template <int R, class E, class Finish>
 STRETTO_INLINE void multiply_panels(const float* a, size_t stride, const void* panels, int count,
                                     int depth, Finish finish) {
   constexpr uintptr_t kAheadBytes = 4096;
+  const size_t elements = size_t(depth) * kLanes;
   for_each_columns<R>(count, [&](int panel, auto C) {
     F32 tile[R][C] = {};
     const E *columns[C], *ahead[C];
     unroll<C>([&](int c) {
-      columns[c] = static_cast<const E*>(panels) + size_t(panel + c) * depth * kLanes;
+      columns[c] =
+          static_cast<const E*>(panels) + (panel + c) * (elements + sizeof(F32) / sizeof(E));
       ahead[c] = reinterpret_cast<const E*>(reinterpret_cast<uintptr_t>(columns[c]) + kAheadBytes);
     });
     accumulate(tile, a, stride, columns, kLanes, ahead, depth);
-    unroll<R * C>([&](int i) { finish(i / C, panel + i % C, tile[i / C][i % C]); });
+    unroll<R * C>([&](int i) {
+      const F32 scales = load(reinterpret_cast<const float*>(columns[i % C] + elements));
+      finish(i / C, panel + i % C, tile[i / C][i % C] * scales);
+    });
   });
 }
 

@@ -37,6 +37,7 @@ extern constexpr Kernels kKernels = {
         },
     .f16_cache = kCache<uint16_t>,
     .f32_cache = kCache<float>,
+    .q8_low_rank = {narrow<int8_t>, apply_low_rank<int8_t>},
     .f16_low_rank = {narrow<uint16_t>, apply_low_rank<uint16_t>},
     .f32_low_rank = {narrow<float>, apply_low_rank<float>},
     .convolve = convolve,

@@ -1,4 +1,4 @@
-// Register tiles for products of float rows with panels of float or float16.
+// Register tiles for products of float rows with panels of float, float16 or int8.
 #pragma once
 
 #include "simd/lanes.h"

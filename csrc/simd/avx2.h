@@ -25,6 +25,10 @@ STRETTO_INLINE void store_halves(uint16_t* to, Floats values) {
                    _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+STRETTO_INLINE Floats load_bytes(const int8_t* from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))));
+}
+
 STRETTO_INLINE void store_bytes(int8_t* to, Ints values) {
   const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(values)),
                                          _mm256_extracti128_si256(__m256i(values), 1));

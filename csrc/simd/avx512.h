@@ -33,6 +33,11 @@ STRETTO_INLINE void store_halves(uint16_t* to, Floats values) {
                       _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+STRETTO_INLINE Floats load_bytes(const int8_t* from) {
+  return __builtin_convertvector(__builtin_convertvector(read<Vector<int8_t, kWidth>>(from), Ints),
+                                 Floats);
+}
+
 STRETTO_INLINE void store_bytes(int8_t* to, Ints values) {
   write(to, __builtin_convertvector(values, Vector<int8_t, kWidth>));
 }

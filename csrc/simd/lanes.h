@@ -69,6 +69,9 @@ STRETTO_INLINE F32 load(const float* from) {
 STRETTO_INLINE F32 load(const uint16_t* halves) {
   return from_parts<Floats>([=](int lane) { return load_halves(halves + lane); });
 }
+STRETTO_INLINE F32 load(const int8_t* from) {
+  return from_parts<Floats>([=](int lane) { return load_bytes(from + lane); });
+}
 STRETTO_INLINE I32 load(const int32_t* from) {
   return from_parts<Ints>([=](int lane) { return read<Ints>(from + lane); });
 }

@@ -24,6 +24,11 @@ STRETTO_INLINE void store_halves(uint16_t* to, Floats values) {
   vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(values)));
 }
 
+STRETTO_INLINE Floats load_bytes(const int8_t* from) {
+  const int8x8_t bytes = vreinterpret_s8_s32(vdup_n_s32(read<int32_t>(from)));
+  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(bytes))));
+}
+
 STRETTO_INLINE void store_bytes(int8_t* to, Ints values) {
   const int16x4_t shorts = vmovn_s32(values);
   write(to, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));

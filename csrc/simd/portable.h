@@ -35,6 +35,11 @@ STRETTO_INLINE void store_halves(uint16_t* to, Floats values) {
   write(to, __builtin_convertvector(half | (bits >> 16 & 0x8000), Vector<uint16_t, kWidth>));
 }
 
+STRETTO_INLINE Floats load_bytes(const int8_t* from) {
+  return __builtin_convertvector(__builtin_convertvector(read<Vector<int8_t, kWidth>>(from), Ints),
+                                 Floats);
+}
+
 STRETTO_INLINE void store_bytes(int8_t* to, Ints values) {
   write(to, __builtin_convertvector(values, Vector<int8_t, kWidth>));
 }

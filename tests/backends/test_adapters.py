@@ -158,7 +158,23 @@ def test_an_adapter_changes_only_its_own_matrix(backend):
     assert_same_bits(adapted(backend, x, twin, adapter), adapted(backend, x, twin, None))
 
 
-@every_precision
+@pytest.mark.parametrize(("inputs", "outputs", "rank"), [(1, 1, 1), (45, 74, 16), (700, 130, 33)])
+def test_eight_bits_round_each_row_to_its_own_grid(native, reference, inputs, outputs, rank):
+    def rounded(weights):
+        values = weights.to_float32()
+        scales = np.abs(values).max(axis=1, keepdims=True) / 127
+        return Stored("f32", np.round(values * (1 / scales)) * scales)
+
+    def product(backend, convert):
+        matrix = pack(backend, [weights_of(outputs, inputs)], "f32")
+        (part,) = parts_for(matrix, [(0, outputs, rank)])
+        adapter = backend.adapter([LowRank(matrix, 0, convert(part.a), convert(part.b), 2)], "q8")
+        return adapted(backend, normal(7, inputs), matrix, adapter)
+
+    assert_close(product(native, lambda weights: weights), product(reference, rounded))
+
+
+@pytest.mark.parametrize("precision", ["f32", "f16", "q8"])
 def test_an_adapters_size_is_known_before_it_is_made(native, precision):
     parts = parts_for(pack(native, [weights_of(OUTPUTS, INPUTS)], "q8"), MODULES[2])
     assert native.adapter(parts, precision).nbytes == native.adapter_bytes(parts, precision)

@@ -335,7 +335,7 @@ def test_an_encoder_refuses_part_of_an_input():
         ("rank", "f16", [(0, (513, 8), (6, 513))]),
         *[("not in the matrix", "f32", [(first, (2, 8), (6, 2))]) for first in (-1, 1, INT_MAX)],
         ("overlap", "f32", [(2, (2, 8), (4, 2)), (0, (2, 8), (3, 2))]),
-        ("f32 or f16", "bf16", [(0, (2, 8), (6, 2))]),
+        ("f32, f16 or q8", "bf16", [(0, (2, 8), (6, 2))]),
     ],
 )
 def test_an_adapter_that_does_not_fit_is_the_models_fault(message, format, parts):

@@ -241,7 +241,7 @@ std::string topic_of(const char* name, Format format) {
   return std::string(format == Format::bf16 ? "linear" : name) + "_" + kFormatNames[int(format)];
 }
 
-// Some outputs of a matrix, and what an adapter adds to them. Float16 holds its values exactly.
+// Some outputs of a matrix, and what an adapter adds to them. Every format holds it exactly.
 struct Module {
   int column;
   Array a, b;
@@ -249,8 +249,10 @@ struct Module {
 
   Module(int column, int outputs, int rank, int inputs, Random& random)
       : column(column), a(random.array(rank, inputs)), b(random.array(outputs, rank)) {
-    for (Array* array : {&a, &b})
-      for (float& value : array->values) value = round_to_f16(value);
+    for (Array* array : {&a, &b}) {
+      for (float& value : array->values) value = std::round(value * 127) / 128;
+      for (int row = 0; row < array->rows; ++row) (*array)[row][0] = 127.0f / 128;
+    }
   }
 
   AdapterModule on(const Matrix& matrix) const {
@@ -268,7 +270,7 @@ struct Module {
   }
 };
 
-// Sequences with a float32 adapter, none, and a float16 one that leaves some outputs alone.
+// Sequences with a float32 adapter, none, and a narrower one that leaves some outputs alone.
 void check_adapters(Subject& subject, Format format, bool gated, Random& random) {
   constexpr int kInputs = 37, kOutputs = 42, kRows = 18;
   const Array weights = random.array(kOutputs, kInputs), values = held(subject, weights, format);
@@ -279,7 +281,7 @@ void check_adapters(Subject& subject, Format format, bool gated, Random& random)
   const AdapterModule parts[] = {modules[0].on(matrix), modules[1].on(matrix),
                                  modules[2].on(matrix)};
   const Adapter whole(*subject.alone, {parts, 1}, Format::f32);
-  const Adapter partial(*subject.alone, {parts + 1, 2}, Format::f16);
+  const Adapter partial(*subject.alone, {parts + 1, 2}, gated ? Format::q8 : Format::f16);
 
   const int width = kOutputs / (gated ? 2 : 1);
   const auto emit = [&](Program& p, View to, auto& in) {

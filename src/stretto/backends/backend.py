@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.backends.state import StateGroup
-from stretto.backends.weights import FloatFormat, LowRank, Matrix, Stored, Vector, WeightFormat
+from stretto.backends.weights import AdapterFormat, LowRank, Matrix, Stored, Vector, WeightFormat
 from stretto.config import KVCacheDtype
 
 Array = Any  # the back end's own two-dimensional float32 array: numpy's or torch's
@@ -69,10 +69,10 @@ class Backend(Protocol):
 
     def vector(self, values: NDArray[np.float32]) -> Vector: ...
 
-    def adapter(self, parts: Sequence[LowRank], format: FloatFormat) -> Adapter:
-        """Takes f32 or f16. Passes apply it to the rows that a batch gives it, untraced."""
+    def adapter(self, parts: Sequence[LowRank], format: AdapterFormat) -> Adapter:
+        """Passes apply it to the rows that a batch gives it, untraced."""
 
-    def adapter_bytes(self, parts: Sequence[LowRank], format: FloatFormat) -> int: ...
+    def adapter_bytes(self, parts: Sequence[LowRank], format: AdapterFormat) -> int: ...
 
     def block_store(
         self, group: StateGroup, dtype: KVCacheDtype, most_bytes: int

@@ -10,6 +10,7 @@ FloatFormat = Literal["f32", "f16", "bf16"]
 # A quantised format holds that many bits a weight, and a float16 scale for each 32 inputs.
 WeightFormat = FloatFormat | Literal["q8", "q6", "q4"]
 
+AdapterFormat = Literal["f32", "f16", "q8"]  # q8 has a scale for each row
 Activation = Literal["silu", "gelu", "relu"]  # gelu in its tanh form
 
 Vector = Any  # float32, in the back end's own memory

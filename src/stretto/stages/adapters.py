@@ -7,25 +7,28 @@ from pathlib import Path
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from stretto.backends.backend import Adapter, Backend
-from stretto.backends.weights import FloatFormat, LowRank
+from stretto.backends.weights import AdapterFormat, LowRank
 from stretto.cache.adapters import CachedAdapter
+from stretto.config import Quantization
 from stretto.engine.request import AdapterSource
 from stretto.errors import ModelError
 from stretto.loading.adapter import read_adapter
 from stretto.loading.weights import ModulePlace
+
+# Twice the bits of quantised weights: more would only cost the time to read them.
+_FORMATS: dict[Quantization | None, AdapterFormat] = {None: "f32", "q8": "f16", "q4": "q8"}
 
 
 class Adapters:
     """They are known by content, so two names for one adapter share it."""
 
     def __init__(
-        self, backend: Backend, places: Mapping[str, ModulePlace], *, quantised: bool
+        self, backend: Backend, places: Mapping[str, ModulePlace], quantize: Quantization | None
     ) -> None:
         self.shapes = {name: (p.outputs, p.matrix.inputs) for name, p in places.items()}
         self._backend = backend
         self._places = places
-        # Beside quantised weights, float32 would be precision that only costs time.
-        self._format: FloatFormat = "f16" if quantised else "f32"
+        self._format = _FORMATS[quantize]
         self._known: WeakValueDictionary[str, CachedAdapter] = WeakValueDictionary()
         self._sources: WeakKeyDictionary[CachedAdapter, list[AdapterSource]] = WeakKeyDictionary()
 
@@ -57,8 +60,10 @@ class Adapters:
             raise ModelError(
                 f"The adapter in {source.folder} changed while the request was open. Send it again."
             )
-        places = [self._places[module.name] for module in lora.modules]
+        # In the model's order, so that a step reads the adapter as one stream.
+        modules = {module.name: module for module in lora.modules}
         return [
             LowRank(place.matrix, place.first_output, module.a, module.b, module.scale)
-            for place, module in zip(places, lora.modules, strict=True)
+            for name, place in self._places.items()
+            if (module := modules.get(name))
         ]

@@ -58,7 +58,7 @@ class GenerateStage:
 
         self._host = host
         self._cache = cache
-        self._adapters = Adapters(backend, loaded.adaptable, quantised=config.quantize is not None)
+        self._adapters = Adapters(backend, loaded.adaptable, config.quantize)
         self._budget = TokenBudget(config.max_num_batched_tokens)
         self._scheduler = Scheduler(
             cache, POLICIES[config.policy], self._budget, config.max_num_seqs

@@ -12,7 +12,7 @@ from stretto.backends.native.device import choose_isa, open_device
 from stretto.backends.native.program import NativePass
 from stretto.backends.native.store import NativeBlockStore, padded
 from stretto.backends.state import StateGroup
-from stretto.backends.weights import FloatFormat, LowRank, Matrix, Stored, WeightFormat
+from stretto.backends.weights import AdapterFormat, LowRank, Matrix, Stored, WeightFormat
 from stretto.config import KVCacheDtype
 from stretto.errors import ModelError
 
@@ -39,7 +39,7 @@ class NativeBackend:
         """Instructions copy their vectors, and read a memoryview much faster than an array."""
         return values.data
 
-    def adapter(self, parts: Sequence[LowRank], format: FloatFormat) -> _core.Adapter:
+    def adapter(self, parts: Sequence[LowRank], format: AdapterFormat) -> _core.Adapter:
         modules = [
             (p.matrix, p.first_output, p.a.to_float32(), p.b.to_float32(), p.scale) for p in parts
         ]
@@ -48,9 +48,10 @@ class NativeBackend:
         except ValueError as error:
             raise ModelError(f"The adapter is not supported: {error}.") from error
 
-    def adapter_bytes(self, parts: Sequence[LowRank], format: FloatFormat) -> int:
+    def adapter_bytes(self, parts: Sequence[LowRank], format: AdapterFormat) -> int:
         shapes = [stored.data.shape for part in parts for stored in (part.a, part.b)]
-        return sum(padded(rows) * depth for rows, depth in shapes) * (4 if format == "f32" else 2)
+        size = {"f32": 4, "f16": 2, "q8": 1}[format]
+        return sum(padded(rows) * (depth * size + 4) for rows, depth in shapes)
 
     def block_store(self, group: StateGroup, dtype: KVCacheDtype, most_bytes: int) -> BlockStore:
         return NativeBlockStore(group, dtype, most_bytes)

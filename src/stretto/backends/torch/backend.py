@@ -15,7 +15,7 @@ from stretto.backends.torch import picking
 from stretto.backends.torch.ops import TorchOps
 from stretto.backends.torch.state import TorchBlockStore, TorchSlotStore, TorchStore
 from stretto.backends.torch.weights import TorchAdapter, make_matrix
-from stretto.backends.weights import FloatFormat, LowRank, Matrix, Stored, WeightFormat
+from stretto.backends.weights import AdapterFormat, LowRank, Matrix, Stored, WeightFormat
 from stretto.config import KVCacheDtype
 
 
@@ -35,10 +35,10 @@ class TorchBackend:
     def vector(self, values: NDArray[np.float32]) -> Tensor:
         return torch.from_numpy(values)
 
-    def adapter(self, parts: Sequence[LowRank], format: FloatFormat) -> TorchAdapter:
+    def adapter(self, parts: Sequence[LowRank], format: AdapterFormat) -> TorchAdapter:
         return TorchAdapter(parts)
 
-    def adapter_bytes(self, parts: Sequence[LowRank], format: FloatFormat) -> int:
+    def adapter_bytes(self, parts: Sequence[LowRank], format: AdapterFormat) -> int:
         return 4 * sum(part.a.data.size + part.b.data.size for part in parts)
 
     def block_store(self, group: StateGroup, dtype: KVCacheDtype, most_bytes: int) -> BlockStore:
