@@ -63,9 +63,12 @@ class Backend(Protocol):
         """The time spent in kernels so far."""
 
     def matrix(
-        self, parts: Sequence[Stored], format: WeightFormat, *, gated: bool = False
+        self, parts: Sequence[Stored], format: WeightFormat | None, *, gated: bool = False
     ) -> Matrix:
-        """Stacks the parts' rows. With `gated`, they are the gate and up of a `GatedMLP`."""
+        """Stacks the parts' rows, each as it is stored, but floats in `format` if one is given.
+
+        With `gated`, they are the gate and up of a `GatedMLP`, and are stored alike.
+        """
 
     def vector(self, values: NDArray[np.float32]) -> Vector: ...
 

@@ -1,14 +1,32 @@
 """Weights as a file holds them, and as a model holds them once a back end has taken them."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 FloatFormat = Literal["f32", "f16", "bf16"]
-# A quantised format holds that many bits a weight, and a float16 scale for each 32 inputs.
+# What floats can be held as. A quantised format holds that many bits a weight, and a float16 scale
+# for each 32 inputs.
 WeightFormat = FloatFormat | Literal["q8", "q6", "q4"]
+
+# GGUF's types that a back end holds without changing a value: the weights and bytes in a block.
+BLOCK_TYPES = {
+    "Q8_0": (32, 34),
+    "Q4_0": (32, 18),
+    "Q4_1": (32, 20),
+    "Q5_0": (32, 22),
+    "Q5_1": (32, 24),
+    "Q2_K": (256, 84),
+    "Q3_K": (256, 110),
+    "Q4_K": (256, 144),
+    "Q5_K": (256, 176),
+    "Q6_K": (256, 210),
+    "IQ4_NL": (32, 18),
+    "IQ4_XS": (256, 136),
+    "MXFP4": (32, 17),
+}
 
 AdapterFormat = Literal["f32", "f16", "q8"]  # q8 has a scale for each row
 Activation = Literal["silu", "gelu", "relu"]  # gelu in its tanh form
@@ -18,13 +36,33 @@ Vector = Any  # float32, in the back end's own memory
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor in its file's format. numpy has no bfloat16, so that is held as uint16."""
+    """A tensor in its file's format. numpy has no bfloat16, so that is held as uint16.
 
-    format: FloatFormat
+    One of `BLOCK_TYPES` is held as uint8, with a row's blocks along the last axis.
+    """
+
+    format: str  # a `FloatFormat`, or one of `BLOCK_TYPES`
     data: NDArray[Any]
+
+    @property
+    def quantised(self) -> bool:
+        return self.format in BLOCK_TYPES
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """In weights."""
+        if not self.quantised:
+            return self.data.shape
+        weights, nbytes = BLOCK_TYPES[self.format]
+        return (*self.data.shape[:-1], self.data.shape[-1] // nbytes * weights)
 
     def to_float32(self) -> NDArray[np.float32]:
         """Always a copy, so that it outlives the file."""
+        if self.quantised:
+            import gguf
+
+            values = gguf.dequantize(self.data, gguf.GGMLQuantizationType[self.format])
+            return cast(NDArray[np.float32], values)
         if self.format == "bf16":
             return (self.data.astype(np.uint32) << 16).view(np.float32)
         return self.data.astype(np.float32)

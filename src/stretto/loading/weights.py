@@ -132,6 +132,6 @@ class CheckpointWeights:
             parts = [Stored("f32", part.to_float32()) for part in parts]
         if gated and len(parts) == 1:
             parts = [Stored(parts[0].format, half) for half in np.split(parts[0].data, 2)]
-        matrix = self._backend.matrix(parts, format or parts[0].format, gated=gated)
+        matrix = self._backend.matrix(parts, format, gated=gated)
         self.nbytes += matrix.nbytes
         return matrix

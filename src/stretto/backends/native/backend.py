@@ -30,10 +30,13 @@ class NativeBackend:
         return self._device.busy_s
 
     def matrix(
-        self, parts: Sequence[Stored], format: WeightFormat, *, gated: bool = False
+        self, parts: Sequence[Stored], format: WeightFormat | None, *, gated: bool = False
     ) -> Matrix:
-        (stored,) = {_core.Format[part.format] for part in parts}
-        return self._device.matrix([p.data for p in parts], stored, _core.Format[format], gated)
+        if len({part.format for part in parts}) > 1 or parts[0].quantised:
+            parts = [Stored("f32", part.to_float32()) for part in parts]
+        stored = _core.Format[parts[0].format]
+        held = _core.Format[format] if format else stored
+        return self._device.matrix([p.data for p in parts], stored, held, gated)
 
     def vector(self, values: NDArray[np.float32]) -> memoryview:
         """Instructions copy their vectors, and read a memoryview much faster than an array."""

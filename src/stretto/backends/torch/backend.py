@@ -28,9 +28,10 @@ class TorchBackend:
         self.compute_s = 0.0
 
     def matrix(
-        self, parts: Sequence[Stored], format: WeightFormat, *, gated: bool = False
+        self, parts: Sequence[Stored], format: WeightFormat | None, *, gated: bool = False
     ) -> Matrix:
-        return make_matrix(torch.cat([self.vector(part.to_float32()) for part in parts]), format)
+        values = torch.cat([self.vector(part.to_float32()) for part in parts])
+        return make_matrix(values, format or "f32")
 
     def vector(self, values: NDArray[np.float32]) -> Tensor:
         return torch.from_numpy(values)
