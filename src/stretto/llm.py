@@ -293,8 +293,8 @@ def start_engine(
 
         for adapter in config.lora.values():
             require_adapter_files(Path(adapter))
-        folder = resolve_model(config.model, config.revision, check=check_architecture)
-        stage = RemoteStage(worker, config.model, folder, config)
+        path = resolve_model(config.model, config.revision, check=check_architecture)
+        stage = RemoteStage(worker, config.model, path, config)
 
         from stretto.front.async_engine import AsyncEngine
         from stretto.front.codec import Codec
@@ -302,7 +302,7 @@ def start_engine(
         from stretto.sampling.registry import load_processor_classes
 
         processors = load_processor_classes(config.logits_processors)
-        codec = Codec.load(folder, config)
+        codec = Codec.load(path, config)
         while_loading()
         intake = Intake(codec, stage.wait_loaded(), processors, config.lora)
         return AsyncEngine(stage, intake, config.pause_timeout)

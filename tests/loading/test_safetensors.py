@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from stretto.errors import ModelError
-from stretto.loading.safetensors import Checkpoint
+from stretto.loading.safetensors import SafetensorsCheckpoint
 from tests.support.models import random_tokens, stretto_logits
 
 ONES = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
@@ -28,7 +28,7 @@ def test_every_float_type_is_read_as_it_was_written(tmp_path):
     values = torch.randn((37, 61), generator=torch.Generator().manual_seed(0))
     tensors = {"f32": values, "f16": values.half(), "bf16": values.bfloat16()}
     save_file(tensors | {"empty": torch.ones(0)}, tmp_path / "model.safetensors", {"format": "pt"})
-    checkpoint = Checkpoint(tmp_path)
+    checkpoint = SafetensorsCheckpoint(tmp_path)
     for name, tensor in tensors.items():
         stored = checkpoint.read(name, (37, 61))
         assert stored.format == name
@@ -38,7 +38,7 @@ def test_every_float_type_is_read_as_it_was_written(tmp_path):
 @pytest.mark.parametrize("padding", range(4))
 def test_a_tensor_at_any_offset_comes_back_aligned(tmp_path, padding):
     write_raw(tmp_path, {"w": ONES}, padding)
-    data = Checkpoint(tmp_path).read("w", (2,)).data
+    data = SafetensorsCheckpoint(tmp_path).read("w", (2,)).data
     assert (data.tolist(), data.flags.aligned) == ([1, 1], True)
 
 
@@ -59,7 +59,7 @@ def test_the_index_decides_which_shard_a_tensor_comes_from(tmp_path):
         tensors = {key: torch.tensor([value]) for key in "xy"}
         save_file(tensors, tmp_path / f"{name}.safetensors")
     write_index(tmp_path, {"x": "b.safetensors", "y": "a.safetensors", "z": "a.safetensors"})
-    checkpoint = Checkpoint(tmp_path)
+    checkpoint = SafetensorsCheckpoint(tmp_path)
     assert [checkpoint.read(name, (1,)).data.item() for name in "xy"] == [2, 1]
     with pytest.raises(ModelError, match="no tensor z"):
         checkpoint.read("z", (1,))
@@ -77,7 +77,7 @@ def test_the_index_decides_which_shard_a_tensor_comes_from(tmp_path):
 def test_a_bad_index_is_refused(tmp_path, weight_map, cause):
     write_index(tmp_path, weight_map)
     with pytest.raises(ModelError, match=cause):
-        Checkpoint(tmp_path)
+        SafetensorsCheckpoint(tmp_path)
 
 
 def test_a_file_cut_off_anywhere_is_refused_by_name(tmp_path):
@@ -87,13 +87,13 @@ def test_a_file_cut_off_anywhere_is_refused_by_name(tmp_path):
     for length in range(len(whole)):
         path.write_bytes(whole[:length])
         with pytest.raises(ModelError, match=r"model\.safetensors is cut off"):
-            Checkpoint(tmp_path)
+            SafetensorsCheckpoint(tmp_path)
 
 
 def test_a_pointer_left_by_git_is_refused_with_the_cure(tmp_path):
     (tmp_path / "model.safetensors").write_text("version 1\noid sha256:0123\nsize 269060552\n")
     with pytest.raises(ModelError, match="git lfs pull"):
-        Checkpoint(tmp_path)
+        SafetensorsCheckpoint(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -112,4 +112,4 @@ def test_a_pointer_left_by_git_is_refused_with_the_cure(tmp_path):
 def test_a_tensor_that_is_not_as_expected_is_refused(tmp_path, header, cause):
     write_raw(tmp_path, header)
     with pytest.raises(ModelError, match=cause):
-        Checkpoint(tmp_path).read("w", (2,))
+        SafetensorsCheckpoint(tmp_path).read("w", (2,))

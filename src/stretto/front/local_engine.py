@@ -35,9 +35,9 @@ class LocalEngine:
         processors = load_processor_classes(config.logits_processors)
         for adapter in config.lora.values():
             require_adapter_files(Path(adapter))
-        folder = resolve_model(config.model, config.revision, check=check_architecture)
-        codec = Codec.load(folder, config)
-        stage = GenerateStage(folder, config, Host(config))
+        path = resolve_model(config.model, config.revision, check=check_architecture)
+        codec = Codec.load(path, config)
+        stage = GenerateStage(path, config, Host(config))
         return cls(stage, Intake(codec, stage.info, processors, config.lora))
 
     def run(self, requests: Sequence[OpenRequest]) -> None:

@@ -3,10 +3,8 @@
 The `safetensors` package cannot hand bfloat16 to numpy, and it copies what it reads.
 """
 
-import hashlib
 import json
 import math
-import mmap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,15 +13,10 @@ import numpy as np
 
 from stretto.backends.weights import FloatFormat, Stored
 from stretto.errors import ModelError
+from stretto.loading.checkpoint import FLOAT_TYPES, digest_tensors, map_bytes, split_halves
 from stretto.loading.folder import read_json
 
-_DTYPES: dict[str, tuple[FloatFormat, str]] = {
-    "F32": ("f32", "<f4"),
-    "F16": ("f16", "<f2"),
-    "BF16": ("bf16", "<u2"),
-}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_SAMPLE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -35,7 +28,7 @@ class _Entry:
     end: int
 
 
-class Checkpoint:
+class SafetensorsCheckpoint:
     """Follows the index if there is one, so that stray files beside the shards are never read."""
 
     def __init__(self, folder: Path) -> None:
@@ -56,7 +49,6 @@ class Checkpoint:
         return name in self._entries
 
     def read(self, name: str, shape: tuple[int, ...]) -> Stored:
-        """Maps the tensor alone, so that its pages leave the process when it is dropped."""
         entry = self._entries.get(name)
         if entry is None:
             raise ModelError(
@@ -68,23 +60,16 @@ class Checkpoint:
                 f"The tensor {name} in {entry.path} has shape {entry.shape}, but config.json "
                 f"implies {shape}."
             )
-        skip = entry.start % mmap.ALLOCATIONGRANULARITY
-        with entry.path.open("rb") as file:
-            length, offset = entry.end - entry.start + skip, entry.start - skip
-            memory = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=offset)
-        data = np.frombuffer(memory, dtype, offset=skip).reshape(shape)
-        return Stored(format, data if data.flags.aligned else data.copy())
+        return Stored(format, map_bytes(entry.path, entry.start, entry.end, dtype).reshape(shape))
+
+    def read_halves(self, name: str, shape: tuple[int, ...]) -> list[Stored]:
+        return split_halves(self.read(name, shape))
 
     def digest(self) -> str:
-        """Of every tensor's name, type, shape and middle 4 KiB: enough to tell fine-tunes apart."""
-        digest = hashlib.sha256()
-        for name, entry in sorted(self._entries.items()):
-            start = max(entry.start, (entry.start + entry.end - _SAMPLE_BYTES) // 2)
-            with entry.path.open("rb", buffering=0) as file:
-                file.seek(start)
-                sample = file.read(min(_SAMPLE_BYTES, entry.end - start))
-            digest.update(repr((name, entry.dtype, entry.shape)).encode() + sample)
-        return digest.hexdigest()
+        return digest_tensors(
+            ((name, entry.dtype, entry.shape), entry.path, entry.start, entry.end)
+            for name, entry in sorted(self._entries.items())
+        )
 
 
 def copy_tensors(path: Path) -> dict[str, Stored]:
@@ -104,9 +89,9 @@ def copy_tensors(path: Path) -> dict[str, Stored]:
 
 def _float_type(name: str, entry: _Entry) -> tuple[FloatFormat, str]:
     where = f"The tensor {name} in {entry.path}"
-    if entry.dtype not in _DTYPES:
-        raise ModelError(f"{where} is {entry.dtype}. Use weights in {', '.join(_DTYPES)}.")
-    format, dtype = _DTYPES[entry.dtype]
+    if entry.dtype not in FLOAT_TYPES:
+        raise ModelError(f"{where} is {entry.dtype}. Use weights in {', '.join(FLOAT_TYPES)}.")
+    format, dtype = FLOAT_TYPES[entry.dtype]
     if entry.end - entry.start != math.prod(entry.shape) * np.dtype(dtype).itemsize:
         raise ModelError(f"{where} does not fill its shape. Download the model again.")
     return format, dtype

@@ -20,7 +20,7 @@ from stretto.backends.weights import (
     WeightFormat,
 )
 from stretto.config import Quantization
-from stretto.loading.safetensors import Checkpoint
+from stretto.loading.checkpoint import Checkpoint
 
 # An error in the head goes straight into the logits, so four bits are too few for it.
 _HEAD_FORMATS: dict[Quantization | None, WeightFormat] = {"q8": "q8", "q4": "q6"}

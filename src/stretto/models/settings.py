@@ -20,7 +20,7 @@ class Settings:
     """A key that is null or "auto" counts as absent. An absent one with no default is refused."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
-        self._given = dict(values)
+        self.given = dict(values)
         self._values = {key: value for key, value in values.items() if value not in (None, "auto")}
 
     def __contains__(self, key: str) -> bool:
@@ -105,10 +105,10 @@ class Settings:
 
     def with_defaults(self, **defaults: Any) -> "Settings":
         """As in transformers, a default fills a key that is missing, and not one that is null."""
-        return Settings(defaults | self._given)
+        return Settings(defaults | self.given)
 
     def with_values(self, **values: Any) -> "Settings":
-        return Settings(self._given | values)
+        return Settings(self.given | values)
 
     def with_section(self, key: str, keeping: str = "") -> "Settings":
         """These settings, with those of a nested object laid over all but `keeping`."""
@@ -116,7 +116,7 @@ class Settings:
         if not isinstance(section, dict):
             raise self._refuse(key, "an object")
         kept = {keeping: self._values[keeping]} if keeping in self._values else {}
-        return Settings(self._given | Settings(section)._values | kept)
+        return Settings(self.given | Settings(section)._values | kept)
 
     def _get(self, key: str, default: object) -> Any:
         if key not in self._values and default is None:

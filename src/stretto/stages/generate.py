@@ -34,10 +34,10 @@ _MOST_IN_FLIGHT = 2
 
 
 class GenerateStage:
-    def __init__(self, folder: Path, config: EngineConfig, host: Host) -> None:
+    def __init__(self, path: Path, config: EngineConfig, host: Host) -> None:
         processors = load_processor_classes(config.logits_processors)
         backend = host.backend
-        loaded = load_model(folder, config, backend)
+        loaded = load_model(path, config, backend)
         model, ledger = loaded.model, host.ledger
         stores = [
             backend.block_store(group, config.kv_cache_dtype, ledger.budget_bytes)

@@ -74,7 +74,7 @@ class _Worker:
     def _load(self, command: messages.Load) -> None:
         if self._host is None:
             self._host = Host(command.config)
-        stage = GenerateStage(Path(command.folder), command.config, self._host)
+        stage = GenerateStage(Path(command.path), command.config, self._host)
         self._stages[command.stage] = stage
         # What exists now lives for ever, and a collection that walked it would stall a step.
         gc.freeze()

@@ -17,7 +17,7 @@ class Load(Message, frozen=True):
     """Answered with `Loaded`. The config's logits processors are all `module:Class` strings."""
 
     stage: str
-    folder: str
+    path: str
     config: EngineConfig
 
 

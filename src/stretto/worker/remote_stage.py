@@ -20,7 +20,7 @@ from stretto.worker.spawn import importable_name
 class RemoteStage:
     """Making one starts the load, so the caller can do other work before `wait_loaded`."""
 
-    def __init__(self, worker: WorkerClient, name: str, folder: Path, config: EngineConfig) -> None:
+    def __init__(self, worker: WorkerClient, name: str, path: Path, config: EngineConfig) -> None:
         self._worker = worker
         self._name = name
         self._info: StageInfo | None = None
@@ -31,7 +31,7 @@ class RemoteStage:
         processors = [importable_name(processor) for processor in config.logits_processors]
         # Adapters' names stay in the front: a request brings the folder that it needs.
         config = dataclasses.replace(config, logits_processors=processors, lora={})
-        worker.send(messages.Load(name, str(folder), config))
+        worker.send(messages.Load(name, str(path), config))
 
     def wait_loaded(self) -> StageInfo:
         self._worker.wait_until(lambda: self._info is not None)

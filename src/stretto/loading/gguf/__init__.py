@@ -1,0 +1,1 @@
+"""Presents a GGUF file as the model that it was converted from."""

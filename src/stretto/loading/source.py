@@ -1,0 +1,46 @@
+"""A model on disk, which is a folder of safetensors or a GGUF file, behind one interface."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from stretto.loading.checkpoint import Checkpoint
+from stretto.loading.folder import GenerationDefaults, read_generation_defaults, read_json
+from stretto.loading.gguf.source import GGUFSource
+from stretto.loading.safetensors import SafetensorsCheckpoint
+from stretto.models.settings import Settings
+
+
+class ModelSource(Protocol):
+    def settings(self) -> Settings:
+        """Under the keys of transformers' config.json."""
+
+    def checkpoint(self) -> Checkpoint: ...
+
+    def generation_defaults(self) -> GenerationDefaults: ...
+
+    def vocabulary(self) -> Path | Mapping[str, Any]:
+        """Where the tokenizer and the chat template are: in a folder, or in GGUF's metadata."""
+
+
+@dataclass(frozen=True)
+class FolderSource:
+    folder: Path
+
+    def settings(self) -> Settings:
+        return Settings(read_json(self.folder / "config.json"))
+
+    def checkpoint(self) -> Checkpoint:
+        return SafetensorsCheckpoint(self.folder)
+
+    def generation_defaults(self) -> GenerationDefaults:
+        return read_generation_defaults(self.folder)
+
+    def vocabulary(self) -> Path:
+        return self.folder
+
+
+def open_source(path: Path) -> ModelSource:
+    """Takes what `resolve_model` returns."""
+    return FolderSource(path) if path.is_dir() else GGUFSource(path)
