@@ -132,9 +132,11 @@ void bind_memory(nb::module_& m) {
           },
           "block"_a, nb::rv_policy::reference_internal);
 
+  nb::enum_<CacheType>(m, "CacheType").value("f32", CacheType::f32).value("f16", CacheType::f16);
+
   nb::class_<BlockStore, Store>(m, "BlockStore")
-      .def(nb::init<int, int, int, Format, size_t, int>(), "layers"_a, "heads"_a, "dim"_a,
-           "format"_a, "most_bytes"_a, "window"_a = kNoWindow);
+      .def(nb::init<int, int, int, CacheType, size_t, int>(), "layers"_a, "heads"_a, "dim"_a,
+           "type"_a, "most_bytes"_a, "window"_a = kNoWindow);
 
   nb::class_<SlotStore, Store>(m, "SlotStore")
       .def(nb::init<int, size_t, size_t, size_t>(), "layers"_a, "conv_floats"_a, "scan_floats"_a,

@@ -137,7 +137,7 @@ struct Tally {
 
 struct Kernels {
   FormatKernels formats[kFormats];
-  CacheKernels f16_cache, f32_cache;
+  CacheKernels caches[kCacheTypes];
   LowRankKernels q8_low_rank, f16_low_rank, f32_low_rank;
   void (*convolve)(const Convolution&, const Recurrence&, int first_panel, int end_panel);
   void (*scan)(const Scan&, const Recurrence&, int panel);
@@ -161,7 +161,7 @@ struct Kernels {
   float (*multiply_add)(long macs);
 
   const FormatKernels& format(Format f) const { return formats[int(f)]; }
-  const CacheKernels& cache(Format f) const { return f == Format::f16 ? f16_cache : f32_cache; }
+  const CacheKernels& cache(CacheType type) const { return caches[int(type)]; }
   const LowRankKernels& low_rank(Format f) const {
     return f == Format::q8 ? q8_low_rank : f == Format::f16 ? f16_low_rank : f32_low_rank;
   }

@@ -65,6 +65,10 @@ struct Rows {
   [[gnu::always_inline]] float* operator[](size_t row) const { return data + row * stride; }
 };
 
+// What cached keys and values are stored as.
+enum class CacheType { f32, f16 };
+constexpr int kCacheTypes = 2;
+
 // One layer of a paged store. Each head of a block holds keys [dim][16 positions], so that a lane
 // is a position, and then values [16 positions][padded_dim].
 struct PagedLayer {

@@ -41,17 +41,17 @@ void Store::copy(int source, int destination) {
   std::memmove(block(destination), block(source), block_bytes_);
 }
 
-PagedLayer BlockStore::shape(int heads, int dim, Format format) {
-  check(format == Format::f32 || format == Format::f16, "keys and values are f32 or f16");
+PagedLayer BlockStore::shape(int heads, int dim, CacheType type) {
   check(heads > 0 && heads < 1 << 16, "a layer has 1 to 65535 heads");
   check(dim > 0 && dim <= kMostHeadDim, "a head has 1 to 512 dimensions");
   const int padded_dim = round_up(dim, kLanes);
-  const size_t head_bytes = size_t(dim + padded_dim) * kLanes * (format == Format::f32 ? 4 : 2);
+  const size_t head_bytes = size_t(dim + padded_dim) * kLanes * (type == CacheType::f32 ? 4 : 2);
   return {nullptr, head_bytes * heads, head_bytes, heads, dim, padded_dim};
 }
 
-BlockStore::BlockStore(int layers, int heads, int dim, Format format, size_t most_bytes, int window)
-    : format_(format), window_(window), shape_(shape(heads, dim, format)) {
+BlockStore::BlockStore(int layers, int heads, int dim, CacheType type, size_t most_bytes,
+                       int window)
+    : type_(type), window_(window), shape_(shape(heads, dim, type)) {
   check(window > 0 && window <= kNoWindow, "a window has 1 to 2^30 positions");
   const size_t bytes = shape_.block_bytes * layers;
   allocate(layers, shape_.block_bytes, bytes + (bytes >= kLargeBlock ? kSkew : 0), most_bytes);

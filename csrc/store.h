@@ -31,18 +31,18 @@ class Store {
 // Keys and values, 16 positions to a block.
 class BlockStore : public Store {
  public:
-  BlockStore(int layers, int heads, int dim, Format format, size_t most_bytes,
+  BlockStore(int layers, int heads, int dim, CacheType type, size_t most_bytes,
              int window = kNoWindow);
 
-  Format format() const { return format_; }
+  CacheType type() const { return type_; }
   int window() const { return window_; }
   PagedLayer layer(int index) const;
 
   // Of a single layer with no memory yet.
-  static PagedLayer shape(int heads, int dim, Format format);
+  static PagedLayer shape(int heads, int dim, CacheType type);
 
  private:
-  Format format_;
+  CacheType type_;
   int window_;
   PagedLayer shape_;
 };

@@ -21,8 +21,8 @@ struct Keys {
   const int32_t* lengths = nullptr;  // null if each token sees up to itself
 };
 
-Keys stored_keys(const Frame& frame, const PagedLayer& layer, Format format, int store) {
-  Keys keys{layer, frame.device.kernels.cache(format)};
+Keys stored_keys(const Frame& frame, const PagedLayer& layer, CacheType type, int store) {
+  Keys keys{layer, frame.device.kernels.cache(type)};
   keys.tables.reserve(frame.batch->tables.size());
   for (const auto& tables : frame.batch->tables) keys.tables.push_back(tables[store].data());
   return keys;
@@ -150,7 +150,7 @@ void attention(Program& program, View out, View q, View k, View v, int store, in
   check_keys(program, k, v, paged);
   check_queries(program, out, q, paged);
   program.append([=, &blocks, table = BiasTable(bias, q.width / paged.dim)](const Frame& frame) {
-    const Keys keys = stored_keys(frame, paged, blocks.format(), store);
+    const Keys keys = stored_keys(frame, paged, blocks.type(), store);
     write(frame, keys, k, v);
     attend(frame, keys, {paged, frame[q], frame[out], scale, blocks.window(), table.view()},
            group_of(q, paged));
@@ -160,7 +160,7 @@ void attention(Program& program, View out, View q, View k, View v, int store, in
 void encoder_attention(Program& program, View out, View q, View k, View v, int dim, float scale,
                        const Floats& bias) {
   check(dim > 0, "attention: a head needs a dimension");
-  const PagedLayer shape = BlockStore::shape(program.readable(k).width / dim, dim, Format::f32);
+  const PagedLayer shape = BlockStore::shape(program.readable(k).width / dim, dim, CacheType::f32);
   check_keys(program, k, v, shape);
   check_queries(program, out, q, shape);
   program.require_batch();
@@ -169,7 +169,7 @@ void encoder_attention(Program& program, View out, View q, View k, View v, int d
     for (int start : batch.starts) check(start == 0, "an encoder reads its input whole");
     std::vector<int32_t> blocks(batch.counts.size() + frame.rows / kLanes);
     std::iota(blocks.begin(), blocks.end(), 0);
-    Keys keys{shape, frame.device.kernels.f32_cache, {}, batch.counts.data()};
+    Keys keys{shape, frame.device.kernels.cache(CacheType::f32), {}, batch.counts.data()};
     keys.layer.data = frame.device.workspace(blocks.size() * shape.block_bytes);
     const int32_t* next = blocks.data();
     for (int count : batch.counts)
@@ -186,7 +186,7 @@ void remember(Program& program, View k, View v, int store, int layer) {
   const PagedLayer paged = blocks.layer(layer);
   check_keys(program, k, v, paged);
   program.append([=, &blocks](const Frame& frame) {
-    write(frame, stored_keys(frame, paged, blocks.format(), store), k, v);
+    write(frame, stored_keys(frame, paged, blocks.type(), store), k, v);
   });
 }
 
@@ -195,7 +195,7 @@ void cross_attention(Program& program, View out, View q, int store, int layer, f
   const PagedLayer paged = blocks.layer(layer);
   check_queries(program, out, q, paged);
   program.append([=, &blocks](const Frame& frame) {
-    Keys keys = stored_keys(frame, paged, blocks.format(), store);
+    Keys keys = stored_keys(frame, paged, blocks.type(), store);
     keys.lengths = frame.batch->encoder_lengths.data();
     attend(frame, keys, {paged, frame[q], frame[out], scale}, group_of(q, paged));
   });

@@ -35,8 +35,7 @@ extern constexpr Kernels kKernels = {
             kFormat<CodeFormat<6>>,
             kFormat<CodeFormat<4>>,
         },
-    .f16_cache = kCache<uint16_t>,
-    .f32_cache = kCache<float>,
+    .caches = {kCache<float>, kCache<uint16_t>},  // in the order of `CacheType`
     .q8_low_rank = {narrow<int8_t>, apply_low_rank<int8_t>},
     .f16_low_rank = {narrow<uint16_t>, apply_low_rank<uint16_t>},
     .f32_low_rank = {narrow<float>, apply_low_rank<float>},

@@ -5,6 +5,8 @@
 namespace stretto::checks {
 namespace {
 
+constexpr const char* kCacheNames[kCacheTypes] = {"f32", "f16"};
+
 struct AttentionShape {
   int kv_heads, group, dim, length;
   int window = kNoWindow, reach = -1;  // no bias, unless it has a reach
@@ -24,9 +26,9 @@ constexpr AttentionShape kEncoders[] = {
 
 class AttentionCase {
  public:
-  AttentionCase(AttentionShape shape, Format format, Random& random)
+  AttentionCase(AttentionShape shape, CacheType type, Random& random)
       : shape_(shape),
-        format_(format),
+        type_(type),
         scale_(1 / std::sqrt(float(shape.dim))),
         q_(random.array(shape.length, shape.kv_heads * shape.group * shape.dim, 4)),
         k_(random.array(shape.length, shape.kv_heads * shape.dim)),
@@ -110,8 +112,8 @@ class AttentionCase {
 
  private:
   std::shared_ptr<Store> ruined_store(std::vector<int32_t>& table) const {
-    const auto store = std::make_shared<BlockStore>(2, shape_.kv_heads, shape_.dim, format_,
-                                                    16 << 20, shape_.window);
+    const auto store = std::make_shared<BlockStore>(2, shape_.kv_heads, shape_.dim, type_, 16 << 20,
+                                                    shape_.window);
     for (int block = divide_up(shape_.length, kLanes); block >= 0; --block) {
       std::memset(store->block(block), 0xff, store->block_bytes());
       if (block != 1) table.push_back(block);
@@ -126,22 +128,22 @@ class AttentionCase {
   }
 
   Array as_stored(Array array) const {
-    if (format_ == Format::f16)
+    if (type_ == CacheType::f16)
       for (float& value : array.values) value = round_to_f16(value);
     return array;
   }
 
   AttentionShape shape_;
-  Format format_;
+  CacheType type_;
   float scale_;
   Array q_, k_, v_;
   Floats bias_;
 };
 
-void check_causal(Subject& subject, AttentionShape shape, Format format, Random& random) {
-  const std::string topic = std::string("attention_") + kFormatNames[int(format)];
+void check_causal(Subject& subject, AttentionShape shape, CacheType type, Random& random) {
+  const std::string topic = std::string("attention_") + kCacheNames[int(type)];
   subject.doing = topic + " with heads of " + std::to_string(shape.dim);
-  const AttentionCase attention(shape, format, random);
+  const AttentionCase attention(shape, type, random);
   const Array whole = attention.attend(subject.shared, {shape.length});
   attention.expect_right(whole, true);
   subject.record(topic, whole.values);
@@ -152,15 +154,15 @@ void check_causal(Subject& subject, AttentionShape shape, Format format, Random&
 
 void check_encoder(Subject& subject, AttentionShape shape, Random& random) {
   subject.doing = "an encoder's input of " + std::to_string(shape.length);
-  const AttentionCase encoder(shape, Format::f32, random);
+  const AttentionCase encoder(shape, CacheType::f32, random);
   const Array encoded = encoder.encode(subject.shared);
   encoder.expect_right(encoded, false);
   subject.record("encoder_attention", encoded.values);
   expect_same_bits(encoder.encode(subject.alone), encoded, "one thread");
 
   shape.reach = -1;
-  for (Format format : {Format::f16, Format::f32}) {
-    const AttentionCase decoder(shape, format, random);
+  for (CacheType type : {CacheType::f16, CacheType::f32}) {
+    const AttentionCase decoder(shape, type, random);
     const Array out = decoder.cross(subject.alone, lesser(7, shape.length));
     decoder.expect_right(out, false);
     subject.record("cross_attention", out.values);
@@ -172,10 +174,10 @@ void check_encoder(Subject& subject, AttentionShape shape, Random& random) {
 
 void check_attention(Subject& subject) {
   Random random;
-  for (Format format : {Format::f16, Format::f32}) {
-    for (const AttentionShape& shape : kAttentions) check_causal(subject, shape, format, random);
+  for (CacheType type : {CacheType::f16, CacheType::f32}) {
+    for (const AttentionShape& shape : kAttentions) check_causal(subject, shape, type, random);
     for (const AttentionShape& shape : kWindowsAndBiases)
-      check_causal(subject, shape, format, random);
+      check_causal(subject, shape, type, random);
   }
   for (const AttentionShape& shape : kEncoders) check_encoder(subject, shape, random);
 }

@@ -18,7 +18,7 @@ def padded(count: int) -> int:
 class NativeBlockStore:
     def __init__(self, group: StateGroup, dtype: KVCacheDtype, most_bytes: int) -> None:
         try:
-            self.memory = _allocate(group, _core.Format[dtype], most_bytes)
+            self.memory = _allocate(group, _core.CacheType[dtype], most_bytes)
         except ValueError as error:
             raise ModelError(
                 f"The model keeps {group.spec}, which is not supported: {error}."
@@ -34,10 +34,10 @@ class NativeBlockStore:
         self.memory.copy(source, destination)
 
 
-def _allocate(group: StateGroup, format: _core.Format, most_bytes: int) -> _core.Store:
+def _allocate(group: StateGroup, dtype: _core.CacheType, most_bytes: int) -> _core.Store:
     spec, layers = group.spec, len(group.layers)
     if isinstance(spec, Recurrent):
         conv, scan = (math.prod(shape[:-1]) * padded(shape[-1]) for shape in spec.shapes)
         return _core.SlotStore(layers, conv, scan, most_bytes)
     window = [min(spec.window, 2**30)] if isinstance(spec, Paged) and spec.window else []
-    return _core.BlockStore(layers, spec.heads, spec.dim, format, most_bytes, *window)
+    return _core.BlockStore(layers, spec.heads, spec.dim, dtype, most_bytes, *window)
