@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from stretto.errors import RequestError
 from stretto.text.chat import ChatTemplate
+from stretto.text.source import FolderText
 from tests.text.vocabularies import CHATML, seeded, texts
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -33,7 +34,7 @@ def test_an_ordinary_chat_has_the_ids_of_transformers(vocabulary, source, conten
 
 def test_a_real_model_has_the_ids_of_transformers(smollm):
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Is 1 <"}]
-    _, ids = ChatTemplate.load(smollm.folder, smollm.tokenizer).encode(chat)
+    _, ids = ChatTemplate.load(FolderText(smollm.folder), smollm.tokenizer).encode(chat)
     assert ids == smollm.oracle.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from stretto.errors import ConfigError, RequestError
 from stretto.text.chat import ChatTemplate
+from stretto.text.source import FolderText
 
 HELLO = [{"role": "user", "content": "hello"}]
 SOURCE = "{% for m in messages %}\né {{ m.content }}\n{% endfor %}\n"
@@ -15,7 +16,9 @@ PROMPT = "é hello\n"
 @pytest.fixture
 def prompt(llama3, tmp_path):
     def encode(override=None, **fields):
-        return ChatTemplate.load(tmp_path, llama3.tokenizer, override).encode(HELLO, **fields)[0]
+        return ChatTemplate.load(FolderText(tmp_path), llama3.tokenizer, override).encode(
+            HELLO, **fields
+        )[0]
 
     return encode
 
@@ -68,6 +71,6 @@ def test_a_bad_override_is_refused_at_start_up(llama3, override, reason):
 )
 def test_a_model_without_a_usable_template_loads_and_refuses_chats(llama3, tmp_path, entry, reason):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": entry}))
-    template = ChatTemplate.load(tmp_path, llama3.tokenizer)
+    template = ChatTemplate.load(FolderText(tmp_path), llama3.tokenizer)
     with pytest.raises(RequestError, match=f"{reason}.*--chat-template"):
         template.encode(HELLO)

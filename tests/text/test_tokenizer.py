@@ -9,7 +9,7 @@ import tokenizers
 from hypothesis import given
 
 from stretto.errors import ModelError, RequestError
-from stretto.text.tokenizer import Tokenizer
+from stretto.text.tokenizer import Conventions, Tokenizer
 from tests.text.vocabularies import byte_level, save, seeded, sentencepiece, texts
 
 
@@ -63,7 +63,8 @@ def test_a_lone_surrogate_is_read_as_the_replacement_character(vocabulary):
 
 
 def test_text_that_the_vocabulary_cannot_write_is_refused():
-    tokenizer = Tokenizer(tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "?")), {})
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "?"))
+    tokenizer = Tokenizer(backend, {}, Conventions())
     with pytest.raises(RequestError, match="cannot encode 'b'"):
         tokenizer.encode("b")
 

@@ -13,6 +13,7 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 from tokenizers.trainers import BpeTrainer
 
 from stretto.text.chat import ChatTemplate
+from stretto.text.source import FolderText
 from stretto.text.tokenizer import Tokenizer
 
 CONTROLS = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>", "<image>", "[INST]"]
@@ -49,7 +50,7 @@ class Vocabulary:
         return AutoTokenizer.from_pretrained(self.folder)
 
     def template(self, source: str = CHATML, trust: bool = False) -> ChatTemplate:
-        return ChatTemplate.load(self.folder, self.tokenizer, source, trust)
+        return ChatTemplate.load(FolderText(self.folder), self.tokenizer, source, trust)
 
 
 def sentencepiece(prepends: bool, normalized: bool = False) -> tokenizers.Tokenizer:

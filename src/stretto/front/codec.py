@@ -7,9 +7,10 @@ from typing import Self
 
 from stretto.config import EngineConfig
 from stretto.front.prompts import ChatPrompt, EncodedPrompt, RawPrompt
-from stretto.loading.folder import GenerationDefaults, read_generation_defaults
+from stretto.loading.folder import GenerationDefaults
+from stretto.loading.source import open_source
 from stretto.text.chat import ChatTemplate
-from stretto.text.templates import find_templates, read_override
+from stretto.text.source import open_text
 from stretto.text.tokenizer import Tokenizer
 
 
@@ -24,22 +25,23 @@ class Codec:
     digest: str  # of all that decides a request's tokens and defaults
 
     @classmethod
-    def load(cls, folder: Path, config: EngineConfig) -> Self:
-        tokenizer = Tokenizer.load(folder)
+    def load(cls, path: Path, config: EngineConfig) -> Self:
+        model = open_source(path)
+        text = open_text(path, model.vocabulary())
+        tokenizer = text.tokenizer()
         template = ChatTemplate.load(
-            folder, tokenizer, config.chat_template, config.trust_control_tokens
+            text, tokenizer, config.chat_template, config.trust_control_tokens
         )
-        defaults = read_generation_defaults(folder)
+        defaults = model.generation_defaults()
         end_token_ids = frozenset({*defaults.end_token_ids, *tokenizer.end_token_ids})
-        override = config.chat_template
         facts = (
-            find_templates(folder) if override is None else read_override(override),
+            template.sources,
             config.trust_control_tokens,
             tokenizer.named_tokens,
             defaults,
             sorted(end_token_ids),
         )
-        digest = hashlib.sha256((folder / "tokenizer.json").read_bytes() + ascii(facts).encode())
+        digest = hashlib.sha256(text.digest() + ascii(facts).encode())
         return cls(tokenizer, template, defaults, end_token_ids, digest.hexdigest())
 
     def encode(self, prompt: RawPrompt | ChatPrompt) -> EncodedPrompt:

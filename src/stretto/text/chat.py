@@ -1,15 +1,15 @@
 """Turns a chat into a prompt, with the model's own template."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Self
 
 from stretto.errors import ConfigError, ModelError, RequestError
 from stretto.text.control import ControlGuard, new_mark
 from stretto.text.habits import Habits
 from stretto.text.messages import Message, map_strings, read_messages
-from stretto.text.templates import DEFAULT, TOOL_USE, find_templates, read_override
-from stretto.text.tokenizer import Tokenizer, well_formed
+from stretto.text.source import TextSource
+from stretto.text.templates import DEFAULT, TOOL_USE, read_override
+from stretto.text.tokenizer import Tokenizer, starting_with, well_formed
 
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _UNSET = {"tools": None, "documents": None, "add_generation_prompt": False}
@@ -34,6 +34,7 @@ class ChatTemplate:
             if name in (DEFAULT, TOOL_USE)
         }
         self._why_none = why_none
+        self.sources = dict(sources)
 
     @property
     def is_absent(self) -> bool:
@@ -43,14 +44,14 @@ class ChatTemplate:
     @classmethod
     def load(
         cls,
-        folder: Path,
+        model: TextSource,
         tokenizer: Tokenizer,
         override: str | None = None,
         trust_control_tokens: bool = False,
     ) -> Self:
         """A model whose own template is missing or broken still loads, and serves raw prompts."""
         try:
-            sources = find_templates(folder) if override is None else read_override(override)
+            sources = model.templates() if override is None else read_override(override)
             return cls(tokenizer, sources, trust_control_tokens)
         except ModelError as error:
             if override is not None:
@@ -109,6 +110,7 @@ class _Template:
             raise ModelError(f"Line {error.lineno} is not valid Jinja ({error}).") from error
         self.takes_tools = "tools" in names
         self._named_tokens = tokenizer.named_tokens
+        self._start = tokenizer.conventions.before_chat
         self._habits = Habits.probe(source, self._render_probe)
         control_ids = () if trust_control_tokens else self._control_ids(tokenizer)
         self._guard = ControlGuard(tokenizer, control_ids)
@@ -135,7 +137,8 @@ class _Template:
             if not found:
                 raise _cannot_continue("the chat template leaves out the last message's text")
             text = text.replace(self._end_mark, "")
-        return self._guard.encode(text)
+        text, ids = self._guard.encode(text)
+        return text, starting_with(self._start, ids)
 
     def _render(self, chat: list[Message], variables: Mapping[str, Any]) -> str:
         return self._template.render(

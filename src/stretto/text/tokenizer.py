@@ -1,6 +1,7 @@
 """A model's tokenizer: text to token ids, and token ids to bytes and text."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,6 +25,23 @@ def well_formed(text: str) -> str:
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
+def starting_with(start: tuple[int, ...], ids: list[int]) -> list[int]:
+    """Puts `start` before `ids`, unless it is there already."""
+    return ids if tuple(ids[: len(start)]) == start else [*start, *ids]
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """What a model does with its tokens, beyond cutting a text into them."""
+
+    before: tuple[int, ...] = ()  # a raw prompt
+    after: tuple[int, ...] = ()
+    before_chat: tuple[int, ...] = ()  # if its template did not write them
+    end_token_ids: frozenset[int] = frozenset()
+    silent_token_ids: frozenset[int] = frozenset()  # placeholders, which add nothing to a text
+    tidies_spaces: bool = False  # whether "tall ." in a new text becomes "tall."
+
+
 class Tokenizer:
     """Safe to share between threads."""
 
@@ -31,24 +49,20 @@ class Tokenizer:
         self,
         backend: tokenizers.Tokenizer,
         named_tokens: Mapping[str, str],
-        tidies_spaces: bool = False,
+        conventions: Conventions,
     ) -> None:
         """Takes `backend` over. `named_tokens` maps names such as `eos_token` to their text."""
         backend.no_truncation()
         backend.no_padding()
-        self._before, self._after = _framing(backend)
         backend.post_processor = None  # it would also trim the tokens' offsets
         self.backend = backend
         self.named_tokens = dict(named_tokens)
-        self.tidies_spaces = tidies_spaces  # whether "tall ." in a new text becomes "tall."
+        self.conventions = conventions
         self.added_tokens: dict[int, tokenizers.AddedToken] = backend.get_added_tokens_decoder()
         self.special_token_ids = frozenset(i for i, t in self.added_tokens.items() if t.special)
-        end = (
-            backend.token_to_id(named_tokens["eos_token"]) if "eos_token" in named_tokens else None
-        )
-        self.end_token_ids: frozenset[int] = frozenset(() if end is None else (end,))
         self._spelling = Spelling.of(backend.decoder)
-        self._bytes: dict[int, bytes] = {}  # filled on use: a whole table would delay start-up
+        # Filled on use: a whole table would delay start-up.
+        self._bytes = dict.fromkeys(conventions.silent_token_ids, b"")
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -73,11 +87,15 @@ class Tokenizer:
             raise ModelError(
                 f"{path} or its config cannot be read ({error}): download the model again."
             ) from error
-        # Like transformers, never for BPE, whose tokens say exactly where the spaces are.
-        is_bpe = isinstance(backend.model, tokenizers.models.BPE)
-        return cls(
-            backend, named_tokens, bool(config.get("clean_up_tokenization_spaces")) and not is_bpe
-        )
+        return cls(backend, named_tokens, _conventions(backend, config, named_tokens))
+
+    @property
+    def end_token_ids(self) -> frozenset[int]:
+        return self.conventions.end_token_ids
+
+    @property
+    def tidies_spaces(self) -> bool:
+        return self.conventions.tidies_spaces
 
     @property
     def strips_first_space(self) -> bool:
@@ -99,8 +117,7 @@ class Tokenizer:
             ) from error
         if not add_special_tokens:
             return ids
-        before = [] if ids[: len(self._before)] == self._before else self._before
-        return before + ids + self._after
+        return [*starting_with(self.conventions.before, ids), *self.conventions.after]
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         """The text of `ids`. Bytes that make no character become U+FFFD."""
@@ -134,6 +151,21 @@ class Tokenizer:
             for form in (bare, " " + bare) if bare else (word,):
                 sequences[tuple(self.encode(form, add_special_tokens=False))] = None
         return [list(sequence) for sequence in sequences if sequence]
+
+
+def _conventions(
+    backend: tokenizers.Tokenizer, config: Mapping[str, Any], named_tokens: Mapping[str, str]
+) -> Conventions:
+    before, after = _framing(backend)
+    end = backend.token_to_id(named_tokens["eos_token"]) if "eos_token" in named_tokens else None
+    # Like transformers, never tidy BPE, whose tokens say exactly where the spaces are.
+    is_bpe = isinstance(backend.model, tokenizers.models.BPE)
+    return Conventions(
+        before=tuple(before),
+        after=tuple(after),
+        end_token_ids=frozenset(() if end is None else (end,)),
+        tidies_spaces=bool(config.get("clean_up_tokenization_spaces")) and not is_bpe,
+    )
 
 
 def _framing(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:

@@ -1,0 +1,107 @@
+"""Puts a GGUF file's tokenizer together, and finds its chat templates."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken
+
+from stretto.errors import ModelError
+from stretto.text.gguf.byte_level import build_byte_level, read_split
+from stretto.text.gguf.fields import Fields
+from stretto.text.gguf.sentencepiece import build_sentencepiece
+from stretto.text.gguf.vocabulary import Kind, Vocabulary
+from stretto.text.templates import DEFAULT, TOOL_USE
+from stretto.text.tokenizer import Conventions, Tokenizer
+
+_TEMPLATE_KEYS = {DEFAULT: "tokenizer.chat_template", TOOL_USE: "tokenizer.chat_template.tool_use"}
+_TEMPLATE_NAMES = {
+    "bos": "bos_token",
+    "eos": "eos_token",
+    "unknown": "unk_token",
+    "padding": "pad_token",
+}
+
+
+@dataclass(frozen=True)
+class GGUFText:
+    path: Path  # only for messages
+    metadata: Mapping[str, Any]
+
+    def tokenizer(self) -> Tokenizer:
+        fields = Fields(self.path, self.metadata)
+        match fields.value("model", str):
+            case "gpt2":
+                split = read_split(fields)
+                vocabulary = Vocabulary.read(fields, {})
+                backend, adds_bos = build_byte_level(fields, vocabulary, split), split.adds_bos
+            case "llama":
+                vocabulary = Vocabulary.read(fields, {"unknown": 0, "bos": 1, "eos": 2})
+                backend, adds_bos = build_sentencepiece(fields, vocabulary), True
+            case other:
+                raise fields.error(
+                    "model",
+                    f"is {other!r:.60}, but Stretto reads only 'gpt2' (byte-level BPE) and 'llama' "
+                    "(SentencePiece)",
+                    "run the model from its safetensors folder",
+                )
+        _add_tokens(backend, vocabulary, str(self.metadata.get("general.name")))
+        before = _frame(fields, vocabulary, "bos", adds_bos)
+        conventions = Conventions(
+            before=before,
+            after=_frame(fields, vocabulary, "eos", False),
+            before_chat=before,
+            end_token_ids=vocabulary.end_ids,
+            silent_token_ids=frozenset(vocabulary.of_kind(Kind.UNUSED)),
+        )
+        named_tokens = {
+            name: vocabulary.tokens[vocabulary.roles[role]]
+            for role, name in _TEMPLATE_NAMES.items()
+            if role in vocabulary.roles
+        }
+        return Tokenizer(backend, named_tokens, conventions)
+
+    def templates(self) -> dict[str, str]:
+        sources = {
+            name: self.metadata[key] for name, key in _TEMPLATE_KEYS.items() if key in self.metadata
+        }
+        for name, source in sources.items():
+            if not isinstance(source, str):
+                raise ModelError(
+                    f"In {self.path}, {_TEMPLATE_KEYS[name]} is {source!r:.80}, "
+                    "but must be a string."
+                )
+        return {name: source for name, source in sources.items() if source}
+
+    def digest(self) -> bytes:
+        digest = hashlib.sha256()
+        for key in sorted(key for key in self.metadata if key.startswith("tokenizer.ggml.")):
+            value = self.metadata[key]
+            digest.update(
+                ascii((key, value.tolist() if hasattr(value, "tolist") else value)).encode()
+            )
+        return digest.digest()
+
+
+def _add_tokens(backend: tokenizers.Tokenizer, vocabulary: Vocabulary, model_name: str) -> None:
+    # GGUF has no field for a token that swallows the spaces after it: llama.cpp goes by the name.
+    is_phi3 = any(name in model_name.lower() for name in ("phi-3", "phi3"))
+    added = []
+    for token_id in vocabulary.of_kind(Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED):
+        text = vocabulary.tokens[token_id]
+        is_special = vocabulary.kinds[token_id] != Kind.USER_DEFINED
+        strips = is_phi3 and text not in ("<unk>", "<s>", "<|endoftext|>")
+        added.append(AddedToken(text, special=is_special, rstrip=strips, normalized=False))
+    backend.add_tokens(added)
+
+
+def _frame(fields: Fields, vocabulary: Vocabulary, role: str, default: bool) -> tuple[int, ...]:
+    """The BOS or EOS token, if a text gets one."""
+    if not fields.value(f"add_{role}_token", bool, default):
+        return ()
+    if role not in vocabulary.roles:
+        raise fields.error(f"{role}_token_id", "names no token, though every text needs it")
+    return (vocabulary.roles[role],)
