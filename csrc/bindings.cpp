@@ -70,10 +70,10 @@ Adapter make_adapter(Device& device,
   return Adapter(device, modules, format);
 }
 
-void run(Program& program, const Output& output, const std::vector<Input>& inputs, Ints token_ids,
+auto run(Program& program, const Output& output, const std::vector<Input>& inputs, Ints token_ids,
          Ints starts, Ints counts, std::vector<std::vector<Ints>> tables, Ints encoder_lengths,
          std::vector<std::array<int32_t, 3>> saves,
-         const std::vector<std::optional<const Adapter*>>& adapters) {
+         const std::vector<std::optional<const Adapter*>>& adapters, bool timed) {
   std::vector<Rows> arrays;
   for (const Input& input : inputs) {
     check(input.shape(0) == output.shape(0), "the arrays' rows differ");
@@ -83,7 +83,7 @@ void run(Program& program, const Output& output, const std::vector<Input>& input
   Batch batch{std::move(token_ids), std::move(starts),          std::move(counts),
               std::move(tables),    std::move(encoder_lengths), std::move(saves)};
   for (const auto& adapter : adapters) batch.adapters.push_back(adapter.value_or(nullptr));
-  program.run(batch, side(output, 0), arrays);
+  return program.run(batch, side(output, 0), arrays, timed);
 }
 
 Ints draw_rows(Device& device, const Input& logits, const Ints& rows, const Ints& top_k,
@@ -116,6 +116,7 @@ void bind_memory(nb::module_& m) {
   nb::class_<Matrix>(m, "Matrix")
       .def_prop_ro("outputs", &Matrix::outputs)
       .def_prop_ro("inputs", &Matrix::inputs)
+      .def_prop_ro("quantised", [](const Matrix& matrix) { return matrix.format() > Format::bf16; })
       .def_prop_ro("nbytes", &Matrix::bytes);
 
   nb::class_<Adapter>(m, "Adapter").def_prop_ro("nbytes", &Adapter::bytes);
@@ -162,6 +163,7 @@ void bind_device(nb::module_& m) {
       .def("draw", &draw_rows, "logits"_a, "rows"_a, "top_k"_a, "top_p"_a, "uniforms"_a, NoGil())
       .def("score", &score_rows, "logits"_a, "token_ids"_a, "top"_a, NoGil())
       .def("read_bytes_per_s", &read_bytes_per_s, "nbytes"_a, NoGil())
+      .def("int8_macs_per_s", &int8_macs_per_s, NoGil())
       .def("float_macs_per_s", &float_macs_per_s, NoGil());
 }
 
@@ -203,7 +205,7 @@ void bind_program(nb::module_& m) {
            "groups"_a, "least_step"_a, "most_step"_a, "store"_a, "layer"_a)
       .def("run", &run, "output"_a.noconvert(), "inputs"_a, "token_ids"_a, "starts"_a, "counts"_a,
            "tables"_a, "encoder_lengths"_a = nb::tuple(), "saves"_a = nb::tuple(),
-           "adapters"_a = nb::tuple(), NoGil());
+           "adapters"_a = nb::tuple(), "timed"_a = false, NoGil());
 }
 
 }  // namespace

@@ -159,6 +159,7 @@ struct Kernels {
   // For measuring the machine. Their results only keep the work from being optimised away.
   float (*read_memory)(const float* data, size_t count);
   float (*multiply_add)(long macs);
+  float (*multiply_bytes)(long macs);
 
   const FormatKernels& format(Format f) const { return formats[int(f)]; }
   const CacheKernels& cache(CacheType type) const { return caches[int(type)]; }

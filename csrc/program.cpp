@@ -1,11 +1,34 @@
 #include "program.h"
 
+#include <chrono>
+#include <utility>
+
 #include "check.h"
 
 namespace stretto {
 namespace {
 
 constexpr int kMostRows = 1 << 20, kMostWidth = 1 << 24;
+
+// Reads no clock unless it is on.
+class Stopwatch {
+ public:
+  explicit Stopwatch(bool on) : on_(on), last_(on ? Clock::now() : Clock::time_point{}) {}
+
+  void lap() {
+    if (!on_) return;
+    const Clock::time_point now = Clock::now();
+    laps_.push_back(std::chrono::duration<double>(now - std::exchange(last_, now)).count());
+  }
+
+  std::vector<double> laps() && { return std::move(laps_); }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  bool on_;
+  Clock::time_point last_;
+  std::vector<double> laps_;
+};
 
 }  // namespace
 
@@ -53,13 +76,15 @@ void Program::append(Instruction instruction) {
   instructions_.push_back(std::move(instruction));
 }
 
-void Program::run(const Batch& batch, int rows, std::span<const Rows> arrays) {
+std::vector<double> Program::run(const Batch& batch, int rows, std::span<const Rows> arrays,
+                                 bool timed) {
   check(rows > 0 && rows <= kMostRows, "a run has 1 to 2^20 rows");
   check(arrays.size() == size_t(inputs_) + 1, "the number of inputs is wrong");
   for (size_t i = 0; i < arrays.size(); ++i)
     check(arrays[i].width == widths_[i], "an array has the wrong width");
 
   const Device::Turn turn(*device_);
+  Stopwatch stopwatch(timed);
   frame_.batch = &batch;
   frame_.rows = rows;
   frame_.buffers.assign(arrays.begin(), arrays.end());
@@ -73,7 +98,12 @@ void Program::run(const Batch& batch, int rows, std::span<const Rows> arrays) {
     frame_.buffers.push_back({next, odd_lines(width), width});
     next += rows * odd_lines(width);
   }
-  for (const auto& instruction : instructions_) instruction(frame_);
+  stopwatch.lap();
+  for (const auto& instruction : instructions_) {
+    instruction(frame_);
+    stopwatch.lap();
+  }
+  return std::move(stopwatch).laps();
 }
 
 }  // namespace stretto

@@ -28,8 +28,10 @@ class Program {
 
   void append(Instruction instruction);
 
-  // `arrays` are the inputs and then the output, each with `rows` rows.
-  void run(const Batch& batch, int rows, std::span<const Rows> arrays);
+  // `arrays` are the inputs and then the output, each with `rows` rows. If `timed`, returns the
+  // seconds spent on checking the batch, and then those of each instruction.
+  std::vector<double> run(const Batch& batch, int rows, std::span<const Rows> arrays,
+                          bool timed = false);
 
  private:
   template <class Kind>

@@ -20,6 +20,10 @@ double least_seconds(Device& device, const Work& work) {
   return std::chrono::duration<double>(least).count();
 }
 
+double macs_per_s(Device& device, float (*kernel)(long macs), long macs) {
+  return double(macs) * device.pool.threads() / least_seconds(device, [&](int) { kernel(macs); });
+}
+
 }  // namespace
 
 double read_bytes_per_s(Device& device, size_t bytes) {
@@ -32,10 +36,12 @@ double read_bytes_per_s(Device& device, size_t bytes) {
          });
 }
 
+double int8_macs_per_s(Device& device) {
+  return macs_per_s(device, device.kernels.multiply_bytes, 2'000'000'000);
+}
+
 double float_macs_per_s(Device& device) {
-  constexpr long kMacs = 1'000'000'000;
-  return double(kMacs) * device.pool.threads() /
-         least_seconds(device, [&](int) { device.kernels.multiply_add(kMacs); });
+  return macs_per_s(device, device.kernels.multiply_add, 1'000'000'000);
 }
 
 }  // namespace stretto

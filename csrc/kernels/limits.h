@@ -34,4 +34,17 @@ namespace stretto::STRETTO_ISA {
   return sum_of(total);
 }
 
+// With four-bit codes, which some instruction sets multiply faster than wider ones.
+[[gnu::flatten]] inline float multiply_bytes(long macs) {
+  constexpr int kChains = kRegisters * 3 / 4;
+  Ints chains[kChains], total{};
+  const Ints inputs = pin(Ints{} + 0x01ff01ff);  // 1 and -1, so that the sums stay small
+  unroll<kChains>([&](int c) { chains[c] = Ints{} + c; });
+  // A chain is its own codes, or the compiler would take the multiplying out of the loop.
+  for (long done = 0; done < macs; done += kChains * kWidth * 4)
+    unroll<kChains>([&](int c) { chains[c] = ByteDot<4>::add(chains[c], chains[c], inputs); });
+  unroll<kChains>([&](int c) { total ^= chains[c]; });
+  return float(total[0]);
+}
+
 }  // namespace stretto::STRETTO_ISA

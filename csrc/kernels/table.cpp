@@ -51,6 +51,7 @@ extern constexpr Kernels kKernels = {
     .tally = tally,
     .read_memory = read_memory,
     .multiply_add = multiply_add,
+    .multiply_bytes = multiply_bytes,
 };
 
 }  // namespace stretto::STRETTO_ISA

@@ -65,6 +65,7 @@ def test_a_raw_prompt_is_continued_up_to_a_stop_string(smollm):
         (["serve", "./absent", "--lora-dir", ""], "--lora-dir is empty"),
         (["serve", "./absent", "--lora-dir", "nowhere"], "nowhere is not a folder"),
         (["bench", "./absent", "--cache-memory", "lots"], "'lots' is not a size"),
+        (["bench", "./absent", "--profile", "--device", "torch"], "Use --device cpu"),
     ],
 )
 def test_a_mistake_is_one_line_that_names_its_cause(arguments, cause):
@@ -107,6 +108,12 @@ def test_a_terminal_chat_remembers_earlier_turns(smollm):
 
 def test_bench_reports_speeds_beside_the_machines_limits(smollm):
     sizes = ["--input-len", "32", "--output-len", "4", "--batch-size", "2"]
-    report = stretto("bench", smollm, "--quantize", "q8", *sizes).stdout
+    report = stretto("bench", smollm, "--quantize", "q8", "--profile", *sizes).stdout
     for figure in (r"prompt of 32 +\d", r"one stream +\d", r"2 streams +\d", r"step: \d", "GMAC/s"):
         assert re.search(figure, report), report
+    tables = report.split("\n\n")[-3:]
+    for table in tables:
+        times = dict(re.findall(r"^(\S+).*? +([\d.]+) +[\d.]+%", table.replace(",", ""), re.M))
+        assert {"qkv", "attention", "output", "gate_up", "down", "head", "Python"} < set(times)
+        step_ms = float(times.pop("step"))
+        assert sum(map(float, times.values())) == pytest.approx(step_ms, abs=0.01)

@@ -20,20 +20,31 @@ def bench(
     input_len: Annotated[int, typer.Option(min=1, help="Tokens in the timed prompt.")] = 512,
     output_len: Annotated[int, typer.Option(min=2, help="Tokens in each timed answer.")] = 64,
     batch_size: Annotated[int, typer.Option(min=1, help="Streams in the timed batch.")] = 16,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Show each op's time, and its share of the limit.")
+    ] = False,
 ) -> None:
     """Measure a model's speed on this machine, beside the machine's limits."""
     from rich.console import Console
 
     from stretto.backends.native.limits import measure_limits
+    from stretto.cli.profile import profile_table, start_profiler
     from stretto.cli.timing import measure_speeds
     from stretto.front.local_engine import LocalEngine
+    from stretto.stages.host import Host
 
     adapter = only_adapter(config)
-    engine = LocalEngine.load(config)
+    host = Host(config)
+    profiler = start_profiler(host.backend) if profile else None
+    engine = LocalEngine.load(config, host)
     with Console(stderr=True).status("Measuring", refresh_per_second=1):
         speeds = measure_speeds(engine, adapter, input_len, output_len, batch_size)
         limits = measure_limits(engine.stage.info.threads)
     _print_report(config, engine.stage.info, speeds, limits, input_len, batch_size)
+    if profiler is not None:
+        titles = f"prompt of {input_len}", "one stream", f"{batch_size} streams"
+        for title, interval in zip(titles, speeds, strict=True):
+            Console().print("", profile_table(title, interval, profiler, limits))
 
 
 def _print_report(
@@ -49,20 +60,21 @@ def _print_report(
 
     # One stream reads every weight once for each token, so memory sets its limit. An encoder's
     # weights are read only once, and would make that figure too high.
-    read_gb_s = speeds.single_tok_s * info.weight_bytes / 1e9
+    read_gb_s = speeds.single.tok_s * info.weight_bytes / 1e9
     reading = f"reads {read_gb_s:.1f} GB/s, {read_gb_s / limits.read_gb_s:.0%} of the limit"
     table = Table("", Column("tokens/s", justify="right"), "", box=None, pad_edge=False)
-    table.add_row(f"prompt of {input_len}", f"{speeds.prompt_tok_s:,.0f}")
+    table.add_row(f"prompt of {input_len}", f"{speeds.prompt.tok_s:,.0f}")
     table.add_row(
         "one stream",
-        f"{speeds.single_tok_s:,.1f}",
+        f"{speeds.single.tok_s:,.1f}",
         reading if info.decoder_start_id is None else "",
     )
     table.add_row(
         f"{batch_size} streams",
-        f"{speeds.batch_tok_s:,.1f}",
-        f"{speeds.batch_tok_s / speeds.single_tok_s:.1f} times one stream",
+        f"{speeds.batch.tok_s:,.1f}",
+        f"{speeds.batch.tok_s / speeds.single.tok_s:.1f} times one stream",
     )
+    python_share = 1 - speeds.single.compute_s / speeds.single.seconds
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(
         f"{config.model}: {config.quantize or 'as stored'}, {format_bytes(info.weight_bytes)}, "
@@ -71,7 +83,7 @@ def _print_report(
     )
     console.print(table)
     console.print(
-        f"\nPython's share of a single-stream step: {speeds.python_share:.1%}\n"
+        f"\nPython's share of a single-stream step: {python_share:.1%}\n"
         f"This machine's limits: {limits.read_gb_s:.1f} GB/s read, "
-        f"{limits.fp32_gmac_s:.0f} GMAC/s in float32"
+        f"{limits.int8_gmac_s:.0f} GMAC/s in int8, {limits.fp32_gmac_s:.0f} GMAC/s in float32"
     )

@@ -1,7 +1,6 @@
 """Times a loaded model on random prompts, for `stretto bench`."""
 
 import random
-import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,21 +19,41 @@ _STREAM_PROMPT_TOKENS = 16
 _Make = Callable[[int, int], OpenRequest]  # from the lengths of the prompt and of the answer
 
 
-@dataclass(frozen=True)
-class Speeds:
-    """Each is the median of several rounds, since a machine's speed drifts."""
-
-    prompt_tok_s: float
-    single_tok_s: float
-    batch_tok_s: float
-    python_share: float  # of a single stream's step
-
-
-class _Mark(NamedTuple):
+class Mark(NamedTuple):
     at_s: float
     tokens: int
-    step_s: float
+    steps: int
     compute_s: float
+
+
+@dataclass(frozen=True)
+class Interval:
+    start: Mark
+    end: Mark
+
+    @property
+    def seconds(self) -> float:
+        return self.end.at_s - self.start.at_s
+
+    @property
+    def steps(self) -> int:
+        return self.end.steps - self.start.steps
+
+    @property
+    def compute_s(self) -> float:
+        return self.end.compute_s - self.start.compute_s
+
+    @property
+    def tok_s(self) -> float:
+        return (self.end.tokens - self.start.tokens) / self.seconds
+
+
+class Speeds(NamedTuple):
+    """Each is the median of several rounds, since a machine's speed drifts."""
+
+    prompt: Interval
+    single: Interval
+    batch: Interval
 
 
 def measure_speeds(
@@ -54,32 +73,29 @@ def measure_speeds(
         prompts.append(_time_prompt(engine, make, input_len))
         singles.append(_time_streams(engine, make, 1, output_len))
         batches.append(_time_streams(engine, make, batch_size, output_len))
-    return Speeds(
-        prompt_tok_s=statistics.median(prompts),
-        single_tok_s=statistics.median(speed for speed, _ in singles),
-        batch_tok_s=statistics.median(speed for speed, _ in batches),
-        python_share=statistics.median(share for _, share in singles),
-    )
+    return Speeds(_median(prompts), _median(singles), _median(batches))
 
 
-def _time_prompt(engine: LocalEngine, make: _Make, length: int) -> float:
+def _median(rounds: list[Interval]) -> Interval:
+    return sorted(rounds, key=lambda interval: interval.tok_s)[len(rounds) // 2]
+
+
+def _time_prompt(engine: LocalEngine, make: _Make, length: int) -> Interval:
     requests = [make(length, 1)]
-    start_s = time.perf_counter()
+    start = _mark(engine, requests)
     engine.run(requests)
-    return length / (_mark(engine, requests).at_s - start_s)
+    return Interval(start, _mark(engine, requests)._replace(tokens=length))
 
 
-def _time_streams(engine: LocalEngine, make: _Make, count: int, length: int) -> tuple[float, float]:
-    """Returns tokens a second and Python's share, counted from when the last prompt was read."""
+def _time_streams(engine: LocalEngine, make: _Make, count: int, length: int) -> Interval:
+    """Starts when the last prompt has been read."""
     requests = [make(_STREAM_PROMPT_TOKENS, length) for _ in range(count)]
     start = None
     for _ in engine.steps(requests):
         if start is None and all(request.record.choices[0].token_ids for request in requests):
             start = _mark(engine, requests)
-    end = _mark(engine, requests)
     assert start is not None
-    python_share = 1 - (end.compute_s - start.compute_s) / (end.step_s - start.step_s)
-    return (end.tokens - start.tokens) / (end.at_s - start.at_s), python_share
+    return Interval(start, _mark(engine, requests))
 
 
 def _random_request(
@@ -91,10 +107,10 @@ def _random_request(
     return engine.intake.open("bench", prompt, params, adapter=engine.intake.adapters.find(adapter))
 
 
-def _mark(engine: LocalEngine, requests: list[OpenRequest]) -> _Mark:
+def _mark(engine: LocalEngine, requests: list[OpenRequest]) -> Mark:
     for request in requests:
         if request.record.error is not None:
             raise EngineError(request.record.error)
     stats = engine.stage.stats()
     tokens = sum(len(request.record.choices[0].token_ids) for request in requests)
-    return _Mark(time.perf_counter(), tokens, stats.step_s, stats.compute_s)
+    return Mark(time.perf_counter(), tokens, stats.steps, stats.compute_s)

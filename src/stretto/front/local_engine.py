@@ -30,14 +30,14 @@ class LocalEngine:
         self._turn = threading.Lock()
 
     @classmethod
-    def load(cls, config: EngineConfig) -> Self:
+    def load(cls, config: EngineConfig, host: Host | None = None) -> Self:
         # The weights come last, so that any smaller mistake shows without a wait.
         processors = load_processor_classes(config.logits_processors)
         for adapter in config.lora.values():
             require_adapter_files(Path(adapter))
         path = resolve_model(config.model, config.revision, check=check_architecture)
         codec = Codec.load(path, config)
-        stage = GenerateStage(path, config, Host(config))
+        stage = GenerateStage(path, config, host or Host(config))
         return cls(stage, Intake(codec, stage.info, processors, config.lora))
 
     def run(self, requests: Sequence[OpenRequest]) -> None:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from stretto.backends.backend import BlockStore, Pass
 from stretto.backends.native import _core
 from stretto.backends.native.device import choose_isa, open_device
+from stretto.backends.native.profile import Profiler
 from stretto.backends.native.program import NativePass
 from stretto.backends.native.store import NativeBlockStore, padded
 from stretto.backends.state import StateGroup
@@ -24,6 +25,7 @@ class NativeBackend:
         self.name = f"native {isa}"
         self.identity = f"{self.name}, built by {_core.COMPILER}"
         self.device = "cpu"
+        self.profiler = Profiler()
 
     @property
     def compute_s(self) -> float:
@@ -66,7 +68,7 @@ class NativeBackend:
         stores: Sequence[BlockStore] = (),
     ) -> Pass:
         memory = {store.group: store.memory for store in cast(list[NativeBlockStore], stores)}
-        return NativePass(self._device, function, input_widths, memory)
+        return NativePass(self._device, function, input_widths, memory, self.profiler)
 
     def argmax(self, logits: NDArray[np.float32]) -> list[int]:
         return self._device.argmax(logits)

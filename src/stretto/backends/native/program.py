@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from stretto.backends.backend import Batch
 from stretto.backends.native import _core
 from stretto.backends.native.fusion import fuse
+from stretto.backends.native.profile import Listing, Profiler
 from stretto.backends.native.tracer import Columns, Instruction, Tensor, Tracer
 from stretto.backends.state import StateGroup
 
@@ -22,6 +23,7 @@ class NativePass:
         function: Callable[..., Columns],
         input_widths: Sequence[int],
         stores: dict[StateGroup, _core.Store],
+        profiler: Profiler,
     ) -> None:
         tracer = Tracer(list(stores))
         inputs = [Tensor(width) for width in input_widths]
@@ -31,6 +33,8 @@ class NativePass:
         instructions = fuse(tracer.instructions, result.tensor)
         buffers, widths = plan_buffers(instructions, [*inputs, result.tensor])
 
+        self._profiler = profiler
+        self._listing = Listing(getattr(function, "__name__", ""), instructions, stores)
         self._width = result.width
         self._program = _core.Program(device, widths, len(inputs), list(stores.values()))
         for instruction in instructions:
@@ -45,7 +49,9 @@ class NativePass:
     def __call__(self, batch: Batch | None, *inputs: NDArray[np.float32]) -> NDArray[np.float32]:
         rows = len(inputs[0] if batch is None else batch.token_ids)
         output = np.empty((rows, self._width), np.float32)
-        self._program.run(output, inputs, *(batch or _NO_BATCH))
+        batch = batch or _NO_BATCH
+        if seconds := self._program.run(output, inputs, *batch, self._profiler.enabled):
+            self._profiler.record(self._listing, rows, batch, seconds)
         return output
 
 
