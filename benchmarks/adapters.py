@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import get_args
 
 from benchmarks.cache import cached
-from benchmarks.client import complete
 from benchmarks.command import new_parser, positive, progress, run
 from benchmarks.errors import BenchmarkError
 from benchmarks.hardware import describe_machine
 from benchmarks.models import Model, smollm2
 from benchmarks.rounds import Run, median_s, take_turns
 from benchmarks.servers import serve, stretto_command
+from benchmarks.streams import complete
 from benchmarks.table import markdown_table, verdict
 from benchmarks.timing import Timing, time_workload, warm_up
 from benchmarks.workloads import WORKLOADS, Request
@@ -44,8 +44,8 @@ def compare(
 
     def measure(side: str, _setting: str, seed: int) -> Timing:
         names = list(folders) if side == ADAPTED else []
-        flags = [f"--lora={name}={folders[name]}" for name in names]
-        with serve([*stretto_command(model, quantize, options.threads), *flags]) as server:
+        flags = [f"--quantize={quantize}", *(f"--lora={name}={folders[name]}" for name in names)]
+        with serve([*stretto_command(model.source, options.threads), *flags]) as server:
             for adapter in (None, *names):  # this also loads each adapter
                 warm_up(server.port, check_text=model.trained, adapter=adapter)
             if names:

@@ -3,25 +3,13 @@
 import contextlib
 import http.client
 import json
-import time
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
 
 from benchmarks.errors import BenchmarkError
-from benchmarks.workloads import Request
 
 HOST = "127.0.0.1"
 MODEL_NAME = "bench"  # every server is started under this name
-_TIMEOUT_S = 900
-
-
-@dataclass(frozen=True)
-class Completion:
-    text: str
-    arrivals_s: list[float]  # of each streamed piece, counted from the send
-    prompt_tokens: int
-    cached_tokens: int
+TIMEOUT_S = 900
 
 
 def is_healthy(port: int) -> bool:
@@ -30,34 +18,6 @@ def is_healthy(port: int) -> bool:
             return True
     except BenchmarkError:
         return False
-
-
-def complete(port: int, request: Request) -> Completion:
-    """Streams a greedy completion, and checks that it has exactly the length asked for."""
-    body = {
-        "model": request.adapter or MODEL_NAME,
-        "prompt": request.prompt,
-        "max_tokens": request.output_tokens,
-        "temperature": 0,
-        "ignore_eos": True,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    pieces, arrivals_s = [], []
-    usage: dict[str, Any] = {}
-    start = time.perf_counter()
-    with _exchange(port, "/v1/completions", body) as reply:
-        for event in (json.loads(line[6:]) for line in reply if line.startswith(b"data: {")):
-            if "error" in event:
-                raise BenchmarkError(f"The stream ended with an error: {event['error']}")
-            usage = event.get("usage") or usage
-            if event.get("choices"):
-                arrivals_s.append(time.perf_counter() - start)
-                pieces.append(event["choices"][0]["text"])
-    if usage.get("completion_tokens") != request.output_tokens:
-        raise BenchmarkError(f"Asked for {request.output_tokens} tokens, but the usage is {usage}.")
-    cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
-    return Completion("".join(pieces), arrivals_s, usage["prompt_tokens"], cached_tokens)
 
 
 def chat(port: int, message: str, max_tokens: int) -> str:
@@ -72,9 +32,16 @@ def chat(port: int, message: str, max_tokens: int) -> str:
         return str(json.load(reply)["choices"][0]["message"]["content"])
 
 
+def tokenize(port: int, text: str) -> list[int]:
+    """Only llama.cpp has this route."""
+    body = {"content": text, "add_special": True, "parse_special": False}
+    with _exchange(port, "/tokenize", body) as reply:
+        return list(json.load(reply)["tokens"])
+
+
 @contextlib.contextmanager
 def _exchange(port: int, path: str, body: object = None) -> Iterator[http.client.HTTPResponse]:
-    connection = http.client.HTTPConnection(HOST, port, timeout=_TIMEOUT_S)
+    connection = http.client.HTTPConnection(HOST, port, timeout=TIMEOUT_S)
     try:
         if body is None:
             connection.request("GET", path)

@@ -3,12 +3,14 @@
 import argparse
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from benchmarks.errors import BenchmarkError
 
 STRETTO = "stretto"
 PEER = "llama.cpp"
+OPENVINO = "openvino"
+_TYPES = ("Q8_0", "Q4_0", "Q4_K_M")
 
 
 def progress(message: str) -> None:
@@ -27,6 +29,17 @@ def new_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--threads", type=positive, default=2, help="for each side (default: 2)")
     return parser
+
+
+def add_types(parser: argparse.ArgumentParser, default: Sequence[str] = _TYPES) -> None:
+    parser.add_argument(
+        "--types",
+        nargs="+",
+        type=str.upper,
+        default=default,
+        metavar="TYPE",
+        help=f"any that llama-quantize makes (default: {' '.join(default)})",
+    )
 
 
 def run(main: Callable[[], None]) -> None:

@@ -20,12 +20,13 @@ from benchmarks.workloads import Workload, spread_lengths
 from stretto import LLM, SamplingParams
 
 PEER = "CTranslate2"
+_TARGET_RATIO = 1.0
 _COMPUTE_TYPES = {"float32": "float32", "q8": "int8"}  # the peer of each of Stretto's precisions
 _WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("alone", 1, 4, 0, 64, 32, 1.0),
-        Workload("batch", 16, 16, 0, 64, 32, 1.0),
+        Workload("alone", 1, 4, 0, 64, 32),
+        Workload("batch", 16, 16, 0, 64, 32),
     )
 }
 _TASK = "translate English to German: "
@@ -138,7 +139,7 @@ def comparison_table(runs: Mapping[tuple[Workload, str], Sequence[Run]]) -> str:
     rows = []
     for (workload, precision), each in runs.items():
         ours, theirs = median_s(each, STRETTO), median_s(each, PEER)
-        ratio, target = theirs / ours, workload.target_ratio
+        ratio, target = theirs / ours, _TARGET_RATIO
         figures = (f"{ours:.2f}", f"{theirs:.2f}", f"{ratio:.2f}", f"{target:.1f}")
         setting = next(f"`{one.setting}`" for one in each if one.side == PEER)
         rows.append([str(workload.clients), precision, *figures, verdict(ratio >= target), setting])

@@ -89,7 +89,7 @@ def main() -> None:
     options = parser.parse_args()
 
     model = smollm2()
-    command = stretto_command(model, "q8", options.threads)
+    command = [*stretto_command(model.source, options.threads), "--quantize=q8"]
     rounds = []
     for index in range(options.rounds):
         progress(f"Round {index + 1}/{options.rounds}")

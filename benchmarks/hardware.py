@@ -5,6 +5,9 @@ from pathlib import Path
 
 import psutil
 
+NATIVE = "native"  # the instruction set of a side that may use all that the processor has
+AVX2 = "avx2"
+
 _CPUINFO = Path("/proc/cpuinfo")
 # The instruction sets that decide which kernels either side runs.
 _FEATURES = "avx2 avx_vnni avx512f avx512_vnni avx512_bf16 amx_int8 asimddp i8mm sve".split()  # noqa: SIM905

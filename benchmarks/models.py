@@ -73,6 +73,7 @@ def shape_mamba2() -> Model:
 
 # Those that llama.cpp is measured on too.
 MODELS: dict[str, Callable[[], Model]] = {"smollm2": smollm2, "1b": shape_1b}
+TITLES = {"smollm2": "SmolLM2-135M", "1b": "1B shape"}
 
 
 def _from_hub(name: str) -> Model:

@@ -18,7 +18,7 @@ _GRACE_S = 5
 
 @dataclass(frozen=True)
 class Program:
-    """A started program, whose stdout and stderr go to `log`."""
+    """A started program, whose stderr goes to `log`, as does its stdout unless that is piped."""
 
     command: list[str]
     process: subprocess.Popen[bytes]
@@ -38,19 +38,21 @@ class Program:
 
 
 @contextlib.contextmanager
-def running(*words: object) -> Iterator[Program]:
+def running(*words: object, piped: bool = False) -> Iterator[Program]:
     """Starts a program, and on leaving ends it and its descendants."""
     command = [str(word) for word in words]
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
+        stdin, stdout = (subprocess.PIPE, subprocess.PIPE) if piped else (subprocess.DEVNULL, log)
         try:
-            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            process = subprocess.Popen(command, bufsize=0, stdin=stdin, stdout=stdout, stderr=log)
         except FileNotFoundError:
             raise BenchmarkError(f"{command[0]} was not found. Install it first.") from None
         program = Program(command, process, Path(log.name))
-        try:
-            yield program
-        finally:
-            _stop(program)
+        with process:  # closes the pipes
+            try:
+                yield program
+            finally:
+                _stop(program)
 
 
 def call(*words: object) -> str:

@@ -14,14 +14,15 @@ from benchmarks.command import PEER, STRETTO, new_parser, positive, progress, ru
 from benchmarks.divergence import mean_kl
 from benchmarks.hardware import describe_machine
 from benchmarks.llama_cpp import logits as peer
-from benchmarks.llama_cpp.convert import GGUF_TYPES, gguf_file
+from benchmarks.llama_cpp.convert import gguf_file
 from benchmarks.models import Model, smollm2
 from benchmarks.prose import prose_token_ids
 from benchmarks.table import cell, markdown_table, verdict
 from stretto.config import EngineConfig, Quantization
 
 STORED = "as stored"
-_PRECISIONS = {STRETTO: (STORED, *GGUF_TYPES), PEER: tuple(GGUF_TYPES)}
+_GGUF_TYPES = {"q8": "Q8_0", "q4": "Q4_0"}  # the peer of each value of `--quantize`
+_PRECISIONS = {STRETTO: (STORED, *_GGUF_TYPES), PEER: tuple(_GGUF_TYPES)}
 _STORED_KL_LIMIT = 0.001
 _PEER_KL_MARGIN = 1.1  # quantised, Stretto may lose a tenth more than the peer, at no more bytes
 
@@ -48,7 +49,7 @@ def side_logits(
 ) -> tuple[Logits, int]:
     """One side's logits, and the bytes of its weights."""
     if side == PEER:
-        return peer.prompt_logits(gguf_file(model, precision), token_ids, threads)
+        return peer.prompt_logits(gguf_file(model, _GGUF_TYPES[precision]), token_ids, threads)
     from stretto.stages import inspect
 
     quantize = None if precision == STORED else cast(Quantization, precision)

@@ -6,12 +6,12 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from benchmarks.client import HOST, MODEL_NAME, is_healthy
 from benchmarks.errors import BenchmarkError
-from benchmarks.llama_cpp.build import binary_folder
-from benchmarks.llama_cpp.convert import gguf_file
-from benchmarks.models import Model
+from benchmarks.hardware import NATIVE
+from benchmarks.llama_cpp.build import binary_folder, kernels_folder
 from benchmarks.processes import Program, running
 
 # Which of these is faster depends on the workload: a KV cache for each slot, or one for all.
@@ -28,17 +28,19 @@ class Server:
     program: Program
 
 
-def stretto_command(model: Model, quantize: str, threads: int) -> list[str]:
+def stretto_command(model: Path | str, threads: int, isa: str = NATIVE) -> list[str]:
+    environment = () if isa == NATIVE else ("env", f"STRETTO_ISA={isa}")
     return [
-        *(sys.executable, "-m", "stretto", "serve", model.source),
-        *("--quantize", quantize, "--threads", str(threads), "--served-model-name", MODEL_NAME),
+        *(*environment, sys.executable, "-m", "stretto", "serve", str(model)),
+        *("--threads", str(threads), "--served-model-name", MODEL_NAME),
     ]
 
 
-def peer_command(model: Model, quantize: str, threads: int, setting: str) -> list[str]:
-    """Builds llama.cpp and converts the model first, if that has not been done."""
+def peer_command(file: Path, threads: int, setting: str, isa: str = NATIVE) -> list[str]:
+    """Builds llama.cpp first, if that has not been done."""
+    environment = () if isa == NATIVE else ("env", f"LD_LIBRARY_PATH={kernels_folder(isa)}")
     return [
-        *(str(binary_folder() / "llama-server"), "-m", str(gguf_file(model, quantize))),
+        *(*environment, str(binary_folder() / "llama-server"), "-m", str(file)),
         *("-t", str(threads), "-fa", "on", "-np", "16", *setting.split()),
         *("--alias", MODEL_NAME, "--offline", "--no-ui"),
     ]

@@ -1,124 +1,129 @@
-"""Times the serving workloads on Stretto and on llama.cpp, through HTTP, and prints the ratios."""
+"""Times the serving workloads on Stretto and its peers, on the same GGUF files."""
 
 import argparse
-import json
 import statistics
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
-from functools import partial
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 
-from benchmarks.command import PEER, STRETTO, new_parser, positive, progress, run
-from benchmarks.hardware import describe_machine
-from benchmarks.llama_cpp.build import VERSION
-from benchmarks.llama_cpp.convert import GGUF_TYPES
-from benchmarks.models import MODELS, Model
+from benchmarks import results
+from benchmarks.bandwidth import Bandwidth, read_gb_s, token_bytes
+from benchmarks.command import (
+    OPENVINO,
+    PEER,
+    STRETTO,
+    add_types,
+    new_parser,
+    positive,
+    progress,
+    run,
+)
+from benchmarks.comparison import Comparison, comparison_sections
+from benchmarks.hardware import AVX2, NATIVE, describe_machine
+from benchmarks.llama_cpp.convert import gguf_file
+from benchmarks.models import MODELS
+from benchmarks.openvino import peer as openvino
 from benchmarks.rounds import Run, take_turns
-from benchmarks.servers import PEER_SETTINGS, peer_command, serve, stretto_command
-from benchmarks.table import ABSENT, cell, markdown_table, verdict
-from benchmarks.timing import Timing, time_workload, warm_up
+from benchmarks.sides import LlamaCpp, OpenVino, Side, Stretto, Trial
+from benchmarks.timing import Timing
 from benchmarks.workloads import WORKLOADS, Workload
 
-_SETTINGS: dict[str, tuple[str, ...]] = {STRETTO: ("",), PEER: PEER_SETTINGS}
+_SIDES = (PEER, STRETTO, OPENVINO)  # in their order of turns, with Stretto next to both peers
+_BOUND_BY_BANDWIDTH = "solo"
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """All the runs of one workload at one precision."""
+def compare(trial: Trial, kind: str, options: argparse.Namespace) -> Iterator[Comparison]:
+    """Times each workload on one file."""
+    with ExitStack() as lifetime:
+        sides: dict[str, Side] = {PEER: LlamaCpp(trial), STRETTO: Stretto(trial)}
+        if kind in openvino.TYPES and trial.isa == NATIVE:
+            sides[OPENVINO] = OpenVino(trial, lifetime)
+        sides = {name: side for name, side in sides.items() if name in options.sides}
+        builds = {name: side.describe() for name, side in sides.items()}
+        for workload in options.workloads if sides else ():
+            runs, bandwidth = _take_rounds(trial, sides, WORKLOADS[workload], kind, options)
+            yield Comparison.here(
+                *(trial.threads, options.model, kind),
+                workload=workload,
+                isa=trial.isa,
+                builds=builds,
+                runs=runs,
+                bandwidth=bandwidth,
+            )
 
-    quantize: str
-    workload: Workload
-    runs: list[Run]
 
-    def median_s(self, side: str) -> float | None:
-        seconds = [each.timing.seconds for each in self.runs if each.side == side]
-        return statistics.median(seconds) if seconds else None
-
-    def ratio(self) -> float | None:
-        """How many times as fast as the peer Stretto is."""
-        ours, theirs = self.median_s(STRETTO), self.median_s(PEER)
-        return None if ours is None or theirs is None else theirs / ours
+def settings_to_try(name: str, settings: Sequence[str], earlier: Sequence[Comparison]) -> list[str]:
+    """All of a side's settings, unless one of them won an `earlier` comparison."""
+    winners = [each.setting(name) for each in earlier if each.setting(name) in settings]
+    return winners[-1:] or list(settings)
 
 
-def compare(model: Model, workload: Workload, options: argparse.Namespace) -> Iterator[Comparison]:
-    """Times one workload at each precision."""
+def _take_rounds(
+    trial: Trial,
+    sides: Mapping[str, Side],
+    workload: Workload,
+    kind: str,
+    options: argparse.Namespace,
+) -> tuple[list[Run], Bandwidth | None]:
+    rates_gb_s = []
 
-    def measure(quantize: str, side: str, setting: str, seed: int) -> Timing:
-        if side == STRETTO:
-            command = stretto_command(model, quantize, options.threads)
-        else:
-            command = peer_command(model, quantize, options.threads, setting)
-        # A server for each timing: it is alone on the cores, and holds nothing from another run.
-        with serve(command) as server:
-            warm_up(server.port, check_text=model.trained)
-            timing = time_workload(server.port, workload, seed)
-        label = f"{workload.name} {quantize} round {seed - options.seed + 1}/{options.rounds}"
-        progress(f"{label:<21}{timing.seconds:7.2f} s  {side} {setting}".rstrip())
+    def measure(name: str, setting: str, seed: int) -> Timing:
+        timing = sides[name].time(workload, setting, seed)
+        label = f"{workload.name} {kind} round {seed - options.seed + 1}/{options.rounds}"
+        progress(f"{label:<25}{timing.seconds:7.2f} s  {name} {setting}".rstrip())
+        if name == STRETTO and workload.name == _BOUND_BY_BANDWIDTH:
+            rates_gb_s.append(read_gb_s(trial.threads))  # at once, since it drifts
         return timing
 
-    settings = {side: each for side, each in _SETTINGS.items() if options.only in (None, side)}
-    seeds = range(options.seed, options.seed + options.rounds)
-    for quantize in options.quantize:
-        runs = take_turns(settings, seeds, partial(measure, quantize))
-        yield Comparison(quantize, workload, runs)
-        # The settings differ in their KV cache, not in their weights, so the winner is kept.
-        settings = {each.side: (each.setting,) for each in runs}
-
-
-def comparison_table(comparisons: Sequence[Comparison]) -> str:
-    header = ("workload", "weights", "Stretto, s", "llama.cpp, s", "ratio", "target", "met")
-    return markdown_table((*header, "llama.cpp's setting"), [_row(each) for each in comparisons])
-
-
-def _row(comparison: Comparison) -> list[str]:
-    ratio, target = comparison.ratio(), comparison.workload.target_ratio
-    return [
-        comparison.workload.name,
-        comparison.quantize,
-        cell(comparison.median_s(STRETTO), ".2f"),
-        cell(comparison.median_s(PEER), ".2f"),
-        cell(ratio, ".2f"),
-        cell(target, ".1f"),
-        verdict(None if ratio is None else ratio >= target),
-        next((f"`{each.setting}`" for each in comparison.runs if each.side == PEER), ABSENT),
+    # A side's settings are tried once for each model and workload, whatever the file's type.
+    alike = (describe_machine(), trial.threads, options.model, workload.name)
+    earlier = [
+        each
+        for each in results.read([options.json], Comparison)
+        if (each.machine, each.threads, each.model, each.workload) == alike
     ]
+    settings = {name: settings_to_try(name, side.settings, earlier) for name, side in sides.items()}
+    runs = take_turns(settings, range(options.seed, options.seed + options.rounds), measure)
+    if not rates_gb_s:
+        return runs, None
+    return runs, Bandwidth(token_bytes(trial.file), statistics.median(rates_gb_s))
 
 
 def _parse_options() -> argparse.Namespace:
     parser = new_parser(__doc__)
     parser.add_argument("--model", choices=MODELS, default="smollm2")
-    parser.add_argument("--quantize", nargs="+", choices=GGUF_TYPES, default=list(GGUF_TYPES))
+    add_types(parser)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument(
+        "--sides",
+        nargs="+",
+        choices=_SIDES,
+        default=_SIDES,
+        help=f"{OPENVINO} runs only on {' and '.join(openvino.TYPES)}, and without --isa",
+    )
+    parser.add_argument(
+        "--isa", choices=(NATIVE, AVX2), default=NATIVE, help="holds both sides to these kernels"
+    )
     parser.add_argument("--rounds", type=positive, default=3)
-    parser.add_argument("--only", choices=_SETTINGS, help="time one side, for tuning")
     parser.add_argument("--seed", type=int, default=int(time.time()), help="of the first round")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every run here")
+    results.add_results_flag(parser)
     options = parser.parse_args()
-    if options.json and not options.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {options.json.parent}")
+    options.workloads = list(dict.fromkeys(options.workloads))  # a repeat would find a warm cache
     return options
 
 
 def main() -> None:
     options = _parse_options()
     model = MODELS[options.model]()
-    comparisons = [
-        each for name in options.workloads for each in compare(model, WORKLOADS[name], options)
-    ]
-    machine = describe_machine()
-    print(f"{model.title}, {options.threads} threads, on {machine}.")
-    print(f"Median of {options.rounds}; llama.cpp from llama-cpp-python {VERSION}.\n")
-    print(comparison_table(comparisons))
-    if options.json:
-        record = {
-            "model": model.title,
-            "threads": options.threads,
-            "machine": machine,
-            "llama_cpp_python": VERSION,
-            "comparisons": [asdict(each) | {"ratio": each.ratio()} for each in comparisons],
-        }
-        options.json.write_text(json.dumps(record, indent=2) + "\n")
+    files = {kind: gguf_file(model, kind) for kind in options.types}
+    comparisons = []
+    for kind, file in files.items():
+        for each in compare(
+            Trial(file, model.trained, options.threads, options.isa), kind, options
+        ):
+            results.append(options.json, each)
+            comparisons.append(each)
+    results.show(comparisons, comparison_sections(comparisons))
 
 
 if __name__ == "__main__":

@@ -21,16 +21,15 @@ class Workload:
     shared_words: int  # that every prompt starts with
     prompt_words: int  # after those, on average
     output_tokens: int  # on average
-    target_ratio: float  # how many times as fast as llama.cpp Stretto should be
 
 
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("solo", 1, 2, 0, 16, 128, 1.3),  # one person chatting
-        Workload("long", 1, 1, 0, 2000, 32, 1.3),  # a question about a document
-        Workload("crowd", 16, 32, 0, 128, 64, 2.0),  # a team's server
-        Workload("agents", 8, 16, 1000, 48, 48, 2.0),  # agents with one system prompt, from cold
+        Workload("solo", 1, 2, 0, 16, 128),  # one person chatting
+        Workload("long", 1, 1, 0, 2000, 32),  # a question about a document
+        Workload("crowd", 16, 32, 0, 128, 64),  # a team's server
+        Workload("agents", 8, 16, 1000, 48, 48),  # agents with one system prompt, from cold
     )
 }
 

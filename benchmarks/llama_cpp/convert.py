@@ -7,11 +7,13 @@ from benchmarks.llama_cpp.build import VERSION, binary_folder, peer_python, sour
 from benchmarks.models import Model
 from benchmarks.processes import call
 
-GGUF_TYPES = {"q8": "Q8_0", "q4": "Q4_0"}  # the peer of each value of `--quantize`
+_AS_STORED = "BF16"
 
 
-def gguf_file(model: Model, quantize: str) -> Path:
-    kind = GGUF_TYPES[quantize]
+def gguf_file(model: Model, kind: str) -> Path:
+    """`kind` is any type that llama-quantize makes, such as `Q4_K_M`."""
+    if kind == _AS_STORED:
+        return _as_stored(model)
     return cached(
         _name(model, kind),
         lambda path: call(binary_folder() / "llama-quantize", _as_stored(model), path, kind),
@@ -23,7 +25,7 @@ def _as_stored(model: Model) -> Path:
         script = source_folder() / "convert_hf_to_gguf.py"
         call(peer_python(), script, model.folder, "--outtype", "bf16", "--outfile", path)
 
-    return cached(_name(model, "BF16"), convert)
+    return cached(_name(model, _AS_STORED), convert)
 
 
 def _name(model: Model, kind: str) -> str:
