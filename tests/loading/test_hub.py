@@ -208,9 +208,9 @@ def test_a_local_folder_is_checked_and_used(tmp_path):
         (["model.safetensors"], "", "has no config.json"),
         (["config.json", "pytorch_model.bin"], "", "whose weights are safetensors"),
         (["config.json"], "config.json", "is a file"),
-        (["tiny.gguf"], "tiny.gguf", "GGUF model, which is not supported yet"),
-        (["tiny.gguf"], "", "GGUF"),
-        ([], "tiny:Q4_K_M", "GGUF"),
+        ([], "tiny.gguf", "The file .* does not exist"),
+        (["tiny.gguf"], "tiny.gguf:Q4_0", "is a file, and so of one type"),
+        (["a-Q4_0.gguf", "a-Q8_0.gguf"], "", "several GGUF models: .* one of Q4_0, Q8_0"),
     ],
     ids=range(8),
 )

@@ -39,7 +39,7 @@ def edit_weights(folder, change):
         ({"architectures": "Qwen2ForCausalLM"}, "architectures must be a list"),
         ({"quantization_config": {"bits": 4}}, "already quantised"),
         ({"hidden_act": "gelu"}, "'gelu' is not implemented"),
-        ({"hidden_size": None}, "has no hidden_size"),
+        ({"hidden_size": None}, "no hidden_size in the model's config.json"),
         ({"hidden_size": "72"}, "hidden_size must be a whole number above zero, not '72'"),
         ({"num_hidden_layers": 0}, "num_hidden_layers must be"),
         ({"num_attention_heads": True}, "num_attention_heads must be"),

@@ -120,7 +120,8 @@ def _auto_class(encodes: bool):
 
 
 def has_encoder(folder: Path) -> bool:
-    return json.loads((folder / "config.json").read_text()).get("is_encoder_decoder", False)
+    config = folder / "config.json"
+    return folder.is_dir() and json.loads(config.read_text()).get("is_encoder_decoder", False)
 
 
 def encoder_input(folder: Path, count: int = 83, seed: int = 9) -> list[int]:

@@ -77,7 +77,7 @@ def _print_report(
     python_share = 1 - speeds.single.compute_s / speeds.single.seconds
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(
-        f"{config.model}: {config.quantize or 'as stored'}, {format_bytes(info.weight_bytes)}, "
+        f"{config.model}: {info.weight_format}, {format_bytes(info.weight_bytes)}, "
         f"{info.backend}, threads: {info.threads}\n",
         soft_wrap=True,
     )

@@ -19,7 +19,13 @@ def _flag(text: str, *names: str, metavar: str | None = None) -> Any:
 
 
 def _shared(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, or a folder.")],
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="A hub id, a folder, a GGUF file or REPO:Q4_K_M.",
+        ),
+    ],
     *,
     quantize: Annotated[
         Quantization | None, _flag("Quantise the weights at load. By default they stay as stored.")

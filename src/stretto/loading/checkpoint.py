@@ -20,7 +20,7 @@ FLOAT_TYPES: dict[str, tuple[FloatFormat, str]] = {
 _SAMPLE_BYTES = 4096
 
 
-class Checkpoint(Protocol):
+class Tensors(Protocol):
     """Tensors by the names, and in the conventions, that transformers has for them."""
 
     def __contains__(self, name: str) -> bool: ...
@@ -30,6 +30,17 @@ class Checkpoint(Protocol):
 
     def read_halves(self, name: str, shape: tuple[int, ...]) -> list[Stored]:
         """The gate's rows and those of up, which a file may keep apart and in different types."""
+
+
+class Checkpoint(Tensors, Protocol):
+    def require(self, name: str, shape: tuple[int, ...]) -> None:
+        """Raises what `read` would, from the headers alone."""
+
+    def refuse_leftovers(self) -> None:
+        """Raises if a tensor that was never required shows the model to be another one."""
+
+    def quantised_types(self) -> list[str]:
+        """GGUF's names for them, the one with the most weights first."""
 
     def digest(self) -> str: ...
 

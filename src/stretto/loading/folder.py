@@ -2,7 +2,7 @@
 
 import codecs
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -66,18 +66,21 @@ def read_generation_defaults(folder: Path) -> GenerationDefaults:
     path = folder / "generation_config.json"
     path, generation = (path, read_json(path)) if path.exists() else (config_path, config)
 
-    fields: dict[str, Any] = {name: generation.get(name) for name in _SAMPLING_FIELDS}
+    defaults = checked_defaults(generation, path)
+    end_token_ids = _end_token_ids(config, config_path) | _end_token_ids(generation, path)
+    return replace(defaults, end_token_ids=end_token_ids)
+
+
+def checked_defaults(values: dict[str, Any], path: Path) -> GenerationDefaults:
+    """The sampling fields among `values`, which came from `path`."""
+    fields: dict[str, Any] = {name: values.get(name) for name in _SAMPLING_FIELDS}
     if isinstance(fields["top_k"], float) and fields["top_k"].is_integer():
         fields["top_k"] = int(fields["top_k"])
     try:
         checked = SamplingParams(**fields)
     except RequestError as error:
         raise ModelError(f"In {path}, {error} Correct it or remove it.") from error
-
-    end_token_ids = _end_token_ids(config, config_path) | _end_token_ids(generation, path)
-    return GenerationDefaults(
-        **{name: getattr(checked, name) for name in _SAMPLING_FIELDS}, end_token_ids=end_token_ids
-    )
+    return GenerationDefaults(**{name: getattr(checked, name) for name in _SAMPLING_FIELDS})
 
 
 def _end_token_ids(config: dict[str, Any], path: Path) -> frozenset[int]:

@@ -2,23 +2,31 @@
 
 import hashlib
 import json
+import logging
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from stretto.backends.backend import Backend
-from stretto.config import EngineConfig
-from stretto.errors import ModelError
+from stretto.backends.weights import BLOCK_TYPES
+from stretto.config import EngineConfig, Quantization
+from stretto.errors import ConfigError, ModelError
+from stretto.loading.rehearsal import rehearse
 from stretto.loading.source import open_source
 from stretto.loading.weights import CheckpointWeights, ModulePlace
 from stretto.models.model import Model
 from stretto.models.registry import Architecture, find_architecture
 from stretto.models.settings import Settings
 
+logger = logging.getLogger("stretto")
+
 
 @dataclass(frozen=True)
 class LoadedModel:
     model: Model
     weight_bytes: int
+    weight_format: str  # for people to read
+    precision: Quantization | None  # the one that its weights are in, or are nearest to
     digest: str  # of its weights and of everything that decides how they are read
     adaptable: dict[str, ModulePlace]
 
@@ -42,11 +50,31 @@ def load_model(path: Path, config: EngineConfig, backend: Backend) -> LoadedMode
     source = open_source(path)
     settings = source.settings()
     architecture = _architecture(settings)
-    model_config = architecture.read_config(settings, config.max_model_len)
+    build = partial(architecture.build, architecture.read_config(settings, config.max_model_len))
     checkpoint = source.checkpoint()
+    types = checkpoint.quantised_types()
+    if types and config.quantize:
+        raise ConfigError(
+            f"{path} is already quantised ({', '.join(types)}): leave out --quantize, or name a "
+            "file of floats."
+        )
+    rehearse(build, checkpoint)
+    if rare := [name for name in types if name not in BLOCK_TYPES]:
+        logger.info("Converting %s to Q8_0, which takes more memory.", ", ".join(rare))
     weights = CheckpointWeights(checkpoint, backend, config.quantize)
-    model = architecture.build(model_config, weights)
+    model = build(weights)
+    if weights.unlike_gates:
+        logger.info(
+            "Widened %d pairs of gate and up matrices that differ in type.", weights.unlike_gates
+        )
     # The context length stands for the one choice that `max_model_len` makes: LongRoPE's factors.
     facts = [settings.given, checkpoint.digest(), config.quantize, model.context_length]
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
-    return LoadedModel(model, weights.nbytes, digest, weights.adaptable)
+    weight_format = config.quantize or ", ".join(types) or "as stored"
+    precision = _nearest_precision(types[0]) if types else config.quantize
+    return LoadedModel(model, weights.nbytes, weight_format, precision, digest, weights.adaptable)
+
+
+def _nearest_precision(block_type: str) -> Quantization:
+    weights, nbytes = BLOCK_TYPES.get(block_type, BLOCK_TYPES["Q8_0"])
+    return "q8" if 8 * nbytes / weights > 6 else "q4"

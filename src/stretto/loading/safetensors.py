@@ -48,22 +48,33 @@ class SafetensorsCheckpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Stored:
+    def require(self, name: str, shape: tuple[int, ...]) -> None:
         entry = self._entries.get(name)
         if entry is None:
             raise ModelError(
                 f"The weights in {self._folder} have no tensor {name}. Download the model again."
             )
-        format, dtype = _float_type(name, entry)
+        _float_type(name, entry)
         if entry.shape != shape:
             raise ModelError(
                 f"The tensor {name} in {entry.path} has shape {entry.shape}, but config.json "
                 f"implies {shape}."
             )
+
+    def refuse_leftovers(self) -> None:
+        """Vision towers, tied heads and old buffers are all left over, and harmless."""
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Stored:
+        self.require(name, shape)
+        entry = self._entries[name]
+        format, dtype = FLOAT_TYPES[entry.dtype]
         return Stored(format, map_bytes(entry.path, entry.start, entry.end, dtype).reshape(shape))
 
     def read_halves(self, name: str, shape: tuple[int, ...]) -> list[Stored]:
         return split_halves(self.read(name, shape))
+
+    def quantised_types(self) -> list[str]:
+        return []
 
     def digest(self) -> str:
         return digest_tensors(

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stretto.backends.backend import Backend
 from stretto.backends.weights import (
     Activation,
     Experts,
@@ -20,7 +19,8 @@ from stretto.backends.weights import (
     WeightFormat,
 )
 from stretto.config import Quantization
-from stretto.loading.checkpoint import Checkpoint
+from stretto.loading.checkpoint import Tensors
+from stretto.loading.requantising import in_one_format
 
 # An error in the head goes straight into the logits, so four bits are too few for it.
 _HEAD_FORMATS: dict[Quantization | None, WeightFormat] = {"q8": "q8", "q4": "q6"}
@@ -35,14 +35,23 @@ class ModulePlace:
     outputs: int
 
 
+class Holder(Protocol):
+    """The part of a `Backend` that takes weights."""
+
+    def matrix(
+        self, parts: Sequence[Stored], format: WeightFormat | None, *, gated: bool = False
+    ) -> Matrix: ...
+
+    def vector(self, values: NDArray[np.float32]) -> Vector: ...
+
+
 class CheckpointWeights:
-    def __init__(
-        self, checkpoint: Checkpoint, backend: Backend, quantize: Quantization | None
-    ) -> None:
+    def __init__(self, checkpoint: Tensors, backend: Holder, quantize: Quantization | None) -> None:
         self._checkpoint = checkpoint
         self._backend = backend
         self._quantize = quantize
         self.nbytes = 0
+        self.unlike_gates = 0  # matrices that were converted, for their two halves to match
         self.adaptable: dict[str, ModulePlace] = {}
 
     def __contains__(self, tensor: str) -> bool:
@@ -57,7 +66,11 @@ class CheckpointWeights:
         delicate: bool = False,
         gated: bool = False,
     ) -> Linear:
-        parts = [self._weight(name, count, inputs) for name, count in outputs.items()]
+        if gated and len(outputs) == 1:
+            [(name, count)] = outputs.items()
+            parts = self._checkpoint.read_halves(f"{name}.weight", (count, inputs))
+        else:
+            parts = [self._weight(name, count, inputs) for name, count in outputs.items()]
         matrix, first = self._matrix(parts, None if delicate else self._quantize, gated=gated), 0
         for name, count in outputs.items():
             self.adaptable[name] = ModulePlace(matrix, first, count)
@@ -87,15 +100,16 @@ class CheckpointWeights:
     def experts(
         self, router: str, gate_ups: str, downs: str, count: int, width: int, inner: int, top_k: int
     ) -> Experts:
-        def unstack(name: str, outputs: int, inputs: int, *, gated: bool) -> list[Linear]:
-            stack = self._checkpoint.read(name, (count, outputs, inputs))
-            parts = [Stored(stack.format, data) for data in stack.data]
-            return [Linear(self._matrix([part], self._quantize, gated=gated)) for part in parts]
+        def unstack(stacks: list[Stored], *, gated: bool) -> list[Linear]:
+            each = ([Stored(s.format, s.data[index]) for s in stacks] for index in range(count))
+            return [Linear(self._matrix(parts, self._quantize, gated=gated)) for parts in each]
 
         # A rounded router would send tokens to other experts.
         routing = Linear(self._matrix([self._checkpoint.read(router, (count, width))], None))
-        firsts = unstack(gate_ups, 2 * inner, width, gated=True)
-        seconds = unstack(downs, width, inner, gated=False)
+        firsts = unstack(
+            self._checkpoint.read_halves(gate_ups, (count, 2 * inner, width)), gated=True
+        )
+        seconds = unstack([self._checkpoint.read(downs, (count, width, inner))], gated=False)
         return Experts(routing, tuple(map(GatedMLP, firsts, seconds)), top_k)
 
     def norm(
@@ -128,10 +142,9 @@ class CheckpointWeights:
     def _matrix(
         self, parts: list[Stored], format: WeightFormat | None, *, gated: bool = False
     ) -> Matrix:
-        if len({part.format for part in parts}) > 1:
-            parts = [Stored("f32", part.to_float32()) for part in parts]
-        if gated and len(parts) == 1:
-            parts = [Stored(parts[0].format, half) for half in np.split(parts[0].data, 2)]
+        if gated and parts[0].format != parts[1].format:
+            parts = in_one_format(parts)
+            self.unlike_gates += 1
         matrix = self._backend.matrix(parts, format, gated=gated)
         self.nbytes += matrix.nbytes
         return matrix

@@ -92,15 +92,15 @@ class Gemma3(Model):
         self.context_length = c.rope.context_length
         self.state = [c.attention.state(window) for window in c.windows]
         root = next((name for name in _PLACES if f"{name}.norm.weight" in weights), "model")
+        self.embedding, self.output = weights.vocabulary(
+            f"{root}.embed_tokens", _PLACES[root], c.vocab_size, c.width, tied=c.tied
+        )
         whole, local = c.rope.rotary(weights), config.local_rope.rotary(weights)
         self.layers = [
             Layer(c, weights, f"{root}.layers.{index}", index, local if window else whole)
             for index, window in enumerate(c.windows)
         ]
         self.norm = _norm(c, weights, f"{root}.norm")
-        self.embedding, self.output = weights.vocabulary(
-            f"{root}.embed_tokens", _PLACES[root], c.vocab_size, c.width, tied=c.tied
-        )
 
     def decoder(self, ops: Ops[T]) -> T:
         x = ops.scale(ops.embed(self.embedding), self.width**0.5)

@@ -1,6 +1,7 @@
 """Granite 4: Mamba-2 layers with a few of attention, each followed by a shared MLP and experts."""
 
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from stretto.backends.ops import Ops, T
 from stretto.backends.state import StateSpec
@@ -29,7 +30,7 @@ class GraniteConfig:
     attention: AttentionConfig
     rope: Rope | None
     mixer: MixerConfig
-    shared_width: int
+    shared_width: int  # 0 if there are only experts
     experts: int
     expert_width: int
     top_k: int
@@ -69,7 +70,7 @@ def read_granite(settings: Settings, max_model_len: int | None) -> GraniteConfig
             groups=settings.count("mamba_n_groups", 1),
             step_limits=settings.limits("time_step_limit"),
         ),
-        shared_width=settings.count("shared_intermediate_size", 1024),
+        shared_width=int(settings.number("shared_intermediate_size", 1024)),
         experts=experts,
         expert_width=settings.count("intermediate_size"),
         top_k=top_k,
@@ -104,16 +105,18 @@ class Layer:
             self.state = self.mixer.state
         self.mlp_norm = weights.norm(f"{name}.post_attention_layernorm", c.width, eps)
         gate_up, down = (f"{name}.shared_mlp.{part}_linear" for part in ("input", "output"))
-        self.shared = weights.gated_mlp([gate_up], down, c.width, c.shared_width)
+        self.shared = None
+        if c.shared_width or not c.experts:
+            self.shared = weights.gated_mlp([gate_up], down, c.width, c.shared_width)
         self.experts = _experts(c, weights, f"{name}.block_sparse_moe") if c.experts else None
 
     def __call__(self, ops: Ops[T], x: T) -> T:
         x = ops.add(x, ops.scale(self.mixer(ops, ops.norm(x, self.mixer_norm)), self.factor))
         normed = ops.norm(x, self.mlp_norm)
-        y = ops.gated_mlp(normed, self.shared)
+        parts = [ops.gated_mlp(normed, self.shared)] if self.shared else []
         if self.experts:
-            y = ops.add(y, ops.experts(normed, self.experts))
-        return ops.add(x, ops.scale(y, self.factor))
+            parts.append(ops.experts(normed, self.experts))
+        return ops.add(x, ops.scale(reduce(ops.add, parts), self.factor))
 
 
 class Granite(Model):
@@ -122,13 +125,13 @@ class Granite(Model):
         self.vocab_size = c.vocab_size
         self.width = c.width
         self.context_length = c.context_length
+        self.embedding, self.output = weights.vocabulary(
+            "model.embed_tokens", "lm_head", c.vocab_size, c.width, tied=c.tied
+        )
         rotary = c.rope.rotary(weights) if c.rope else None
         self.layers = [Layer(c, weights, index, rotary) for index in range(len(c.attends))]
         self.state = [layer.state for layer in self.layers]
         self.norm = weights.norm("model.norm", c.width, c.mixer.norm_eps)
-        self.embedding, self.output = weights.vocabulary(
-            "model.embed_tokens", "lm_head", c.vocab_size, c.width, tied=c.tied
-        )
 
     def decoder(self, ops: Ops[T]) -> T:
         x = ops.scale(ops.embed(self.embedding), self.config.embedding_factor)

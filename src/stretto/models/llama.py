@@ -68,12 +68,12 @@ class Llama(Model):
         self.width = c.width
         self.context_length = c.rope.context_length
         self.state = [c.attention.state(window) for window in c.windows]
-        rotary = c.rope.rotary(weights)
-        self.layers = [Layer(c, weights, index, rotary) for index in range(len(c.windows))]
-        self.norm = weights.norm("model.norm", c.width, c.norm_eps)
         self.embedding, self.output = weights.vocabulary(
             "model.embed_tokens", "lm_head", c.vocab_size, c.width, tied=c.tied
         )
+        rotary = c.rope.rotary(weights)
+        self.layers = [Layer(c, weights, index, rotary) for index in range(len(c.windows))]
+        self.norm = weights.norm("model.norm", c.width, c.norm_eps)
 
     def decoder(self, ops: Ops[T]) -> T:
         x = ops.embed(self.embedding)

@@ -63,6 +63,9 @@ class Mamba(Model):
         self.vocab_size = c.vocab_size
         self.width = width
         self.context_length = c.context_length
+        self.embedding, self.output = weights.vocabulary(
+            "backbone.embeddings", "lm_head", c.vocab_size, width, tied=c.tied
+        )
         names = [f"backbone.layers.{index}" for index in range(c.layers)]
         self.norms = [weights.norm(f"{name}.norm", width, eps) for name in names]
         self.mixers = [
@@ -71,9 +74,6 @@ class Mamba(Model):
         ]
         self.state = [mixer.state for mixer in self.mixers]
         self.norm = weights.norm("backbone.norm_f", width, eps)
-        self.embedding, self.output = weights.vocabulary(
-            "backbone.embeddings", "lm_head", c.vocab_size, width, tied=c.tied
-        )
 
     def decoder(self, ops: Ops[T]) -> T:
         x = ops.embed(self.embedding)

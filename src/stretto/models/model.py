@@ -50,7 +50,10 @@ class Weights(Protocol):
     def vocabulary(
         self, embedding: str, head: str, size: int, width: int, *, tied: bool
     ) -> tuple[Matrix, Linear]:
-        """The embedding table and the output head, which share memory if they are tied."""
+        """The embedding table and the output head, which share memory if they are tied.
+
+        Ask for these first. A tensor is in memory twice while it is read, and they are the largest.
+        """
 
     def tensor(self, name: str, *shape: int) -> NDArray[np.float32]:
         """A small tensor, for the model to make a constant of."""

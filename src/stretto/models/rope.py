@@ -44,7 +44,15 @@ def read_rope(settings: Settings, head_dim: int, max_model_len: int | None) -> R
     theta = settings.number_above(1, "rope_theta", 10_000)
     frequencies = theta ** -(np.arange(0, head_dim, 2) / head_dim)
     plain = Rope(theta, frequencies, 1.0, settings.count("max_position_embeddings"))
-    return _SCALINGS[kind](plain, settings, max_model_len)
+    return _with_extras(_SCALINGS[kind](plain, settings, max_model_len), settings)
+
+
+def _with_extras(rope: Rope, settings: Settings) -> Rope:
+    """GGUF files may hold a scaling as its result, which applies on top of any other."""
+    if "extra_divisors" in settings:
+        divisors = settings.numbers("extra_divisors", len(rope.frequencies))
+        rope = replace(rope, frequencies=rope.frequencies / np.array(divisors))
+    return replace(rope, magnitude=rope.magnitude * settings.number("extra_magnitude", 1))
 
 
 def _original_context(rope: Rope, settings: Settings) -> int:
@@ -99,7 +107,7 @@ def _longrope(rope: Rope, settings: Settings, max_model_len: int | None) -> Rope
     factor = settings.number_above(0, "factor", rope.context_length / original)
     long = max_model_len is not None and max_model_len > original
     divisors = settings.numbers("long_factor" if long else "short_factor", len(rope.frequencies))
-    default = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
+    default = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
     return replace(
         rope,
         frequencies=rope.frequencies / np.array(divisors),

@@ -1,4 +1,4 @@
-"""Typed reading of a model's `config.json`, with errors that name the key."""
+"""Typed reading of a model's settings by `config.json`'s keys, with errors that name the key."""
 
 import math
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import Any
 from stretto.backends.weights import Activation
 from stretto.errors import ModelError
 
+_MOST_COUNT = 2**31 - 1
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -17,9 +18,19 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 class Settings:
-    """A key that is null or "auto" counts as absent. An absent one with no default is refused."""
+    """A key that is null or "auto" counts as absent. An absent one with no default is refused.
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
+    Errors name `origin`, and a key by what `names` says that it is called there.
+    """
+
+    def __init__(
+        self,
+        values: Mapping[str, Any],
+        origin: str = "the model's config.json",
+        names: Mapping[str, str] | None = None,
+    ) -> None:
+        self._origin = origin
+        self._names = names or {}
         self.given = dict(values)
         self._values = {key: value for key, value in values.items() if value not in (None, "auto")}
 
@@ -29,50 +40,60 @@ class Settings:
     def count(self, key: str, default: int | None = None) -> int:
         value = self._get(key, default)
         if type(value) is not int or value < 1:
-            raise self._refuse(key, "a whole number above zero")
+            raise self.refuse(key, "a whole number above zero")
+        if value > _MOST_COUNT:
+            raise self.refuse(key, f"at most {_MOST_COUNT}")
         return value
+
+    def counts(self, key: str, length: int, default: int) -> list[int]:
+        """One for each layer, or one for all. These may be zero."""
+        value = self._get(key, default)
+        values = value if isinstance(value, list) else [value] * length
+        if len(values) != length or not all(isinstance(n, int) and n >= 0 for n in values):
+            raise self.refuse(key, f"a whole number, or a list of {length}")
+        return values
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default)
         if not _is_amount(value):
-            raise self._refuse(key, "a number that is not negative")
+            raise self.refuse(key, "a number that is not negative")
         return float(value)
 
     def number_above(self, bound: float, key: str, default: float | None = None) -> float:
         value = self._get(key, default)
         if not (_is_amount(value) and value > bound):
-            raise self._refuse(key, f"a number above {bound}")
+            raise self.refuse(key, f"a number above {bound}")
         return float(value)
 
     def numbers(self, key: str, length: int) -> list[float]:
         values = self._get(key, None)
         fits = isinstance(values, list) and len(values) == length
         if not (fits and all(_is_amount(value) and value > 0 for value in values)):
-            raise self._refuse(key, f"a list of {length} numbers above 0")
+            raise self.refuse(key, f"a list of {length} numbers above 0")
         return list(values)
 
     def flag(self, key: str, default: bool) -> bool:
         value = self._get(key, default)
         if not isinstance(value, bool):
-            raise self._refuse(key, "true or false")
+            raise self.refuse(key, "true or false")
         return value
 
     def text(self, key: str, default: str) -> str:
         value = self._get(key, default)
         if not isinstance(value, str):
-            raise self._refuse(key, "a string")
+            raise self.refuse(key, "a string")
         return value
 
     def texts(self, key: str) -> list[str]:
         values = self._get(key, [])
         if not (isinstance(values, list) and all(isinstance(value, str) for value in values)):
-            raise self._refuse(key, "a list of strings")
+            raise self.refuse(key, "a list of strings")
         return values
 
     def choices(self, key: str, length: int, *allowed: str) -> list[str]:
         values = self.texts(key)
         if len(values) != length or not set(values) <= set(allowed):
-            raise self._refuse(key, f"a list of {length}, each one of {', '.join(allowed)}")
+            raise self.refuse(key, f"a list of {length}, each one of {', '.join(allowed)}")
         return values
 
     def limits(self, key: str) -> tuple[float, float]:
@@ -85,7 +106,7 @@ class Settings:
         except (TypeError, ValueError, KeyError, OverflowError):
             low = high = math.nan
         if not 0 <= low <= high:
-            raise self._refuse(key, "two rising numbers that are not negative")
+            raise self.refuse(key, "two rising numbers that are not negative")
         return low, high
 
     def activation(self, key: str, default: str, only: Activation | None = None) -> Activation:
@@ -101,31 +122,37 @@ class Settings:
         """For settings that would change the model, and are not implemented."""
         for key in keys:
             if self._values.get(key):
-                raise ModelError(f"The model's config.json sets {key}, which is not implemented.")
+                raise ModelError(
+                    f"In {self._origin}, the model sets {key}, which is not implemented."
+                )
 
     def with_defaults(self, **defaults: Any) -> "Settings":
         """As in transformers, a default fills a key that is missing, and not one that is null."""
-        return Settings(defaults | self.given)
+        return self._with(defaults | self.given)
 
     def with_values(self, **values: Any) -> "Settings":
-        return Settings(self.given | values)
+        return self._with(self.given | values)
 
     def with_section(self, key: str, keeping: str = "") -> "Settings":
         """These settings, with those of a nested object laid over all but `keeping`."""
         section = self._get(key, {})
         if not isinstance(section, dict):
-            raise self._refuse(key, "an object")
+            raise self.refuse(key, "an object")
         kept = {keeping: self._values[keeping]} if keeping in self._values else {}
-        return Settings(self.given | Settings(section)._values | kept)
+        return self._with(self.given | Settings(section)._values | kept)
+
+    def refuse(self, key: str, kind: str) -> ModelError:
+        name, value = self._names.get(key, key), self._values.get(key)
+        return ModelError(f"In {self._origin}, {name} must be {kind}, not {value!r:.80}.")
+
+    def _with(self, values: Mapping[str, Any]) -> "Settings":
+        return Settings(values, self._origin, self._names)
 
     def _get(self, key: str, default: object) -> Any:
         if key not in self._values and default is None:
-            raise ModelError(f"The model's config.json has no {key}. Download the model again.")
+            name = self._names.get(key, key)
+            raise ModelError(f"There is no {name} in {self._origin}. Download the model again.")
         return self._values.get(key, default)
-
-    def _refuse(self, key: str, kind: str) -> ModelError:
-        value = self._values.get(key)
-        return ModelError(f"In the model's config.json, {key} must be {kind}, not {value!r:.80}.")
 
 
 def _is_amount(value: Any) -> bool:

@@ -58,7 +58,7 @@ class GenerateStage:
 
         self._host = host
         self._cache = cache
-        self._adapters = Adapters(backend, loaded.adaptable, config.quantize)
+        self._adapters = Adapters(backend, loaded.adaptable, loaded.precision)
         self._budget = TokenBudget(config.max_num_batched_tokens)
         self._scheduler = Scheduler(
             cache, POLICIES[config.policy], self._budget, config.max_num_seqs
@@ -81,6 +81,7 @@ class GenerateStage:
             backend=backend.name,
             threads=host.threads,
             weight_bytes=loaded.weight_bytes,
+            weight_format=loaded.weight_format,
             cache_bytes=ledger.budget_bytes,
             adaptable=self._adapters.shapes,
             decoder_start_id=model.decoder_start_id,
@@ -88,7 +89,7 @@ class GenerateStage:
         logger.info(
             "Weights: %s (%s). Cache: up to %s. Context: %d tokens.",
             format_bytes(loaded.weight_bytes),
-            config.quantize or "as stored",
+            loaded.weight_format,
             format_bytes(ledger.budget_bytes),
             context,
         )

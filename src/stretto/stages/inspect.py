@@ -34,7 +34,7 @@ def prompt_logits(
     passes = compile_model(loaded.model, backend, stores)
     blocks = blocks_for(max(len(token_ids), len(encoder_token_ids)))
     tables = [list(range(min(blocks, store.capacity))) for store in stores]
-    adapters = Adapters(backend, loaded.adaptable, config.quantize)
+    adapters = Adapters(backend, loaded.adaptable, loaded.precision)
     weights = adapter and adapters.find(adapter).weights()
 
     def batch(ids: Sequence[int]) -> Batch:

@@ -20,6 +20,7 @@ class StageInfo:
     # The modules that an adapter may change, each with its outputs and inputs.
     adaptable: dict[str, tuple[int, int]] = field(default_factory=dict)
     decoder_start_id: int | None = None  # set if the model has an encoder
+    weight_format: str = "as stored"  # for people, such as "q8" or "Q4_K, Q6_K"
 
 
 @dataclass(frozen=True)

@@ -178,6 +178,8 @@ class _Parser:
         if not 1 <= dimensions <= _MOST_DIMENSIONS:
             raise self._damaged(f"has {dimensions} dimensions")
         shape = tuple(reversed([self._number("Q") for _ in range(dimensions)]))
+        if not all(shape):
+            raise self._damaged(f"has the empty shape {shape}")
         number, offset = self._number("I"), self._number("Q")
         if (kind := find_type(number)) is None:
             raise ModelError(

@@ -4,25 +4,65 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from stretto.errors import ModelError
 from stretto.loading.checkpoint import Checkpoint
-from stretto.loading.folder import GenerationDefaults
-from stretto.loading.gguf.header import read_header
+from stretto.loading.folder import GenerationDefaults, checked_defaults
+from stretto.loading.gguf import implied
+from stretto.loading.gguf.checkpoint import GGUFCheckpoint
+from stretto.loading.gguf.families import Family, find_family
+from stretto.loading.gguf.file import open_file
 from stretto.models.settings import Settings
+
+_SAMPLING_KEYS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
 
 
 class GGUFSource:
     def __init__(self, path: Path) -> None:
-        self._header = read_header(path)
+        self._file = open_file(path)
 
     def settings(self) -> Settings:
-        raise ModelError("GGUF weights are not supported yet.")
+        family, prefix = self._family(), self._value("general.architecture")
+        for key, harmless in family.refused.items():
+            if (value := self._value(f"{prefix}.{key}")) not in (None, harmless):
+                raise ModelError(
+                    f"{self._file.path} sets {prefix}.{key} to {value!r:.40}, which is not "
+                    "implemented: use another model."
+                )
+        names = {ours: f"{prefix}.{theirs}" for ours, theirs in family.keys.items()}
+        values = {ours: self._value(theirs) for ours, theirs in names.items()}
+        values["architectures"] = [family.architecture]
+        settings = Settings(values, str(self._file.path), names)
+        settings.number("rms_norm_eps")  # it has no default in GGUF
+        if settings.count("num_hidden_layers") > len(self._file.tensors):
+            raise settings.refuse("num_hidden_layers", "no more than the file has tensors for")
+        for rule in (implied.vocabulary, *family.rules):
+            settings = settings.with_values(**rule(self._file, settings))
+        return settings
 
     def checkpoint(self) -> Checkpoint:
-        raise ModelError("GGUF weights are not supported yet.")
+        return GGUFCheckpoint(self._file, self._family().places, self.settings())
 
     def generation_defaults(self) -> GenerationDefaults:
-        return GenerationDefaults()
+        fields = {k: self._value(f"general.sampling.{key}") for k, key in _SAMPLING_KEYS.items()}
+        return checked_defaults(fields, self._file.path)
 
     def vocabulary(self) -> Mapping[str, Any]:
-        return self._header.metadata
+        return self._file.metadata
+
+    def _family(self) -> Family:
+        return find_family(self._file.path, self._value("general.architecture"))
+
+    def _value(self, key: str) -> Any:
+        """As JSON would hold it. No setting is a longer list than one item for each layer."""
+        value = self._file.metadata.get(key)
+        if isinstance(value, np.ndarray):
+            return value[: len(self._file.tensors) + 1].tolist()
+        return value

@@ -1,0 +1,113 @@
+"""The settings that a GGUF file has no key for, and implies by its tensors or by convention."""
+
+from typing import Any
+
+from stretto.errors import ModelError
+from stretto.loading.gguf.decoding import read_tensor
+from stretto.loading.gguf.file import GGUFFile
+from stretto.models.settings import Settings
+
+_GEMMA3_27B_LAYERS = 62
+
+
+def vocabulary(file: GGUFFile, settings: Settings) -> dict[str, Any]:
+    return {
+        "vocab_size": file.tensor("token_embd.weight").shape[0],
+        "tie_word_embeddings": "output.weight" not in file.tensors,
+    }
+
+
+def attention(file: GGUFFile, settings: Settings) -> dict[str, Any]:
+    """A count of heads may be given for each layer. A layer with no key heads is recurrent."""
+    layers, heads = settings.count("num_hidden_layers"), settings.count("num_attention_heads")
+    kv_heads = settings.counts("num_key_value_heads", layers, heads)
+    if len(set(kv_heads) - {0}) > 1:
+        raise settings.refuse("num_key_value_heads", "the same in each layer that has any")
+    head_dim = settings.count("head_dim", settings.count("hidden_size") // heads)
+    if head_dim % 2 or head_dim > max(max(tensor.shape) for tensor in file.tensors.values()):
+        raise settings.refuse("head_dim", "even, and fit the tensors")
+    if settings.count("rotary_dim", head_dim) != head_dim:
+        raise settings.refuse("rotary_dim", f"the whole of a head, {head_dim}")
+    return {
+        "head_dim": head_dim,
+        "num_key_value_heads": max(kv_heads) or heads,
+        "attending_layers": [count > 0 for count in kv_heads],
+        "attention_bias": _has(file, "attn_q.bias"),
+        "mlp_bias": _has(file, "ffn_up.bias"),
+    }
+
+
+def rope(file: GGUFFile, settings: Settings) -> dict[str, Any]:
+    def divisors(name: str) -> list[float]:
+        tensor, shape = file.tensor(f"{name}.weight"), (settings.count("head_dim") // 2,)
+        values = read_tensor(tensor, shape).to_float32() if tensor.shape == shape else None
+        if values is None or not ((values > 0) & (values < float("inf"))).all():
+            raise ModelError(
+                f"In {tensor.path}, the tensor {tensor.name} must be {shape[0]} numbers above 0. "
+                "Download or convert it again."
+            )
+        return [float(value) for value in values]
+
+    kind = settings.text("scaling_type", "linear")
+    scaling: dict[str, Any] = {
+        "rope_type": "default" if kind == "none" else kind,
+        "factor": settings.number("scaling_factor", settings.number("older_scaling_factor", 0))
+        or 1,
+        "extra_magnitude": settings.number("scaling_magnitude", 1),
+    }
+    if kind == "longrope":
+        scaling |= {f"{x}_factor": divisors(f"rope_factors_{x}") for x in ("long", "short")}
+        scaling["attention_factor"] = 1
+    if "rope_freqs.weight" in file.tensors:  # Llama 3's scaling, already worked out
+        scaling["extra_divisors"] = divisors("rope_freqs")
+    return {"rope_scaling": scaling}
+
+
+def gemma3(file: GGUFFile, settings: Settings) -> dict[str, Any]:
+    """No key holds the queries' scale. Only the 27B model's is not that of its head size."""
+    layers = settings.count("num_hidden_layers")
+    share = settings.count("hidden_size") // settings.count("num_attention_heads")
+    scalar = share if layers == _GEMMA3_27B_LAYERS else settings.count("head_dim")
+    implied: dict[str, Any] = {"query_pre_attn_scalar": scalar}
+    if not settings.number("sliding_window", 0):
+        implied["sliding_window"] = None
+    if isinstance(settings.given["sliding_window_pattern"], list):
+        windowed = settings.counts("sliding_window_pattern", layers, 0)
+        kinds = ["sliding_attention" if has_one else "full_attention" for has_one in windowed]
+        implied |= {"sliding_window_pattern": None, "layer_types": kinds}
+    return implied
+
+
+def mamba(file: GGUFFile, settings: Settings) -> dict[str, Any]:
+    return {
+        "layer_norm_epsilon": settings.number("rms_norm_eps"),
+        "expand": settings.count("intermediate_size") / settings.count("hidden_size"),
+        "use_bias": _has(file, "ssm_in.bias"),
+        "use_conv_bias": _has(file, "ssm_conv1d.bias"),
+    }
+
+
+def granite(file: GGUFFile, settings: Settings) -> dict[str, Any]:
+    """To llama.cpp, a multiplier of zero is one that is not set."""
+    width, experts = settings.count("hidden_size"), settings.number("num_local_experts", 0)
+    attending = settings.given["attending_layers"]
+    unset = dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling"), 1.0)
+    unset["attention_multiplier"] = settings.count("head_dim") ** -0.5
+    implied = {key: settings.number(key, 0) or value for key, value in unset.items()}
+    is_shared = not experts or _has(file, "ffn_up_shexp.weight")
+    shared = settings.number("shared_intermediate_size", 0) or settings.count("intermediate_size")
+    return implied | {
+        "layer_types": ["attention" if attends else "mamba" for attends in attending],
+        "position_embedding_type": "rope" if settings.flag("rotates", True) else "nope",
+        "num_local_experts": experts,
+        "shared_intermediate_size": int(shared) if is_shared else 0,
+        "mamba_expand": settings.count("mamba_inner_size", width) // width,
+        "mamba_n_heads": settings.count("mamba_n_heads", 1),
+        "mamba_proj_bias": _has(file, "ssm_in.bias"),
+        "mamba_conv_bias": _has(file, "ssm_conv1d.bias"),
+    }
+
+
+def _has(file: GGUFFile, tensor: str) -> bool:
+    """In any layer."""
+    return any(name.endswith(f".{tensor}") for name in file.tensors)

@@ -1,0 +1,50 @@
+"""Builds a model from shapes alone, so that a faulty file is refused before a weight is read."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stretto.backends.weights import Matrix, Stored, Vector, WeightFormat
+from stretto.loading.checkpoint import Checkpoint, split_halves
+from stretto.loading.weights import CheckpointWeights
+from stretto.models.model import Weights
+
+
+def rehearse(build: Callable[[Weights], object], checkpoint: Checkpoint) -> None:
+    stand_in = _StandIn(checkpoint)
+    build(CheckpointWeights(stand_in, stand_in, None))
+    checkpoint.refuse_leftovers()
+
+
+@dataclass(frozen=True)
+class _NoMatrix:
+    outputs: int = 0
+    inputs: int = 0
+    nbytes: int = 0
+
+
+class _StandIn:
+    """For both the checkpoint and the back end. Its tensors are one zero, broadcast."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._checkpoint
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Stored:
+        self._checkpoint.require(name, shape)
+        return Stored("f32", np.broadcast_to(np.float32(0), shape))
+
+    def read_halves(self, name: str, shape: tuple[int, ...]) -> list[Stored]:
+        return split_halves(self.read(name, shape))
+
+    def matrix(
+        self, parts: Sequence[Stored], format: WeightFormat | None, *, gated: bool = False
+    ) -> Matrix:
+        return _NoMatrix()
+
+    def vector(self, values: NDArray[np.float32]) -> Vector:
+        return None
