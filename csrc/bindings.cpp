@@ -73,7 +73,7 @@ Adapter make_adapter(Device& device,
 auto run(Program& program, const Output& output, const std::vector<Input>& inputs, Ints token_ids,
          Ints starts, Ints counts, std::vector<std::vector<Ints>> tables, Ints encoder_lengths,
          std::vector<std::array<int32_t, 3>> saves,
-         const std::vector<std::optional<const Adapter*>>& adapters, bool timed) {
+         const std::vector<std::optional<const Adapter*>>& adapters, Ints wanted, bool timed) {
   std::vector<Rows> arrays;
   for (const Input& input : inputs) {
     check(input.shape(0) == output.shape(0), "the arrays' rows differ");
@@ -83,6 +83,7 @@ auto run(Program& program, const Output& output, const std::vector<Input>& input
   Batch batch{std::move(token_ids), std::move(starts),          std::move(counts),
               std::move(tables),    std::move(encoder_lengths), std::move(saves)};
   for (const auto& adapter : adapters) batch.adapters.push_back(adapter.value_or(nullptr));
+  batch.wanted = std::move(wanted);
   return program.run(batch, side(output, 0), arrays, timed);
 }
 
@@ -203,9 +204,10 @@ void bind_program(nb::module_& m) {
       .def("conv", &ins::conv, "out"_a, "x"_a, "weights"_a, "bias"_a, "store"_a, "layer"_a)
       .def("scan", &ins::scan, "out"_a, "x"_a, "dt"_a, "b"_a, "c"_a, "a"_a, "d"_a, "dt_bias"_a,
            "groups"_a, "least_step"_a, "most_step"_a, "store"_a, "layer"_a)
+      .def("begin_tail", &Program::begin_tail)
       .def("run", &run, "output"_a.noconvert(), "inputs"_a, "token_ids"_a, "starts"_a, "counts"_a,
            "tables"_a, "encoder_lengths"_a = nb::tuple(), "saves"_a = nb::tuple(),
-           "adapters"_a = nb::tuple(), "timed"_a = false, NoGil());
+           "adapters"_a = nb::tuple(), "wanted"_a = nb::tuple(), "timed"_a = false, NoGil());
 }
 
 }  // namespace

@@ -6,6 +6,23 @@
 
 namespace stretto {
 
+Narrowed::Narrowed(const Batch& whole) {
+  for (size_t s = 0, end = 0; s < whole.starts.size(); ++s) {
+    const int count = whole.wanted[s];
+    end += whole.counts[s];
+    if (count == 0) continue;
+    for (size_t row = end - count; row < end; ++row) {
+      rows.push_back(int32_t(row));
+      batch.token_ids.push_back(whole.token_ids[row]);
+    }
+    batch.starts.push_back(whole.starts[s] + whole.counts[s] - count);
+    batch.counts.push_back(count);
+    batch.tables.push_back(whole.tables[s]);
+    if (s < whole.encoder_lengths.size()) batch.encoder_lengths.push_back(whole.encoder_lengths[s]);
+    if (!whole.adapters.empty()) batch.adapters.push_back(whole.adapters[s]);
+  }
+}
+
 void Frame::place(std::span<const std::shared_ptr<Store>> stores, std::span<const Use> uses) {
   place_tokens(stores.size());
   slot_mappings.resize(stores.size());
@@ -29,6 +46,8 @@ void Frame::place_tokens(size_t stores) {
   const size_t count = batch->starts.size();
   check(batch->counts.size() == count && batch->tables.size() == count,
         "each sequence needs a start, a count and tables");
+  check(batch->wanted.empty() || batch->wanted.size() == count,
+        "each sequence needs a count of wanted rows, or none does");
   sequences.clear();
   positions.clear();
   first_rows.clear();
@@ -38,6 +57,8 @@ void Frame::place_tokens(size_t stores) {
     check(tokens > 0 && tokens <= rows - int(positions.size()),
           "the counts must add up to the rows");
     check(batch->tables[s].size() == stores, "a sequence needs a table for each store");
+    check(batch->wanted.empty() || (batch->wanted[s] >= 0 && batch->wanted[s] <= tokens),
+          "a wanted row is not in its sequence");
     first_rows.push_back(int32_t(positions.size()));
     sequences.insert(sequences.end(), tokens, int32_t(s));
     for (int i = 0; i < tokens; ++i) positions.push_back(start + i);

@@ -16,7 +16,7 @@ struct View {
   int buffer, start, width;
 };
 
-// A step's tokens, one sequence after another. The last three may be empty.
+// A step's tokens, one sequence after another. The last four may be empty.
 struct Batch {
   std::vector<int32_t> token_ids, starts, counts;
   // By sequence, then store: its blocks, or its one slot. A padding sequence has no slot.
@@ -24,6 +24,15 @@ struct Batch {
   std::vector<int32_t> encoder_lengths = {};       // by sequence
   std::vector<std::array<int32_t, 3>> saves = {};  // (store, row, slot): copy the state after it
   std::vector<const Adapter*> adapters = {};       // by sequence; null for none
+  std::vector<int32_t> wanted = {};  // by sequence: how many of its last rows the output must have
+};
+
+// The batch of the wanted rows alone, and where each of them was.
+struct Narrowed {
+  explicit Narrowed(const Batch& whole);
+
+  Batch batch;
+  std::vector<int32_t> rows;
 };
 
 // How a program uses a store, which decides what a batch must give for it.

@@ -1,6 +1,8 @@
 #include "program.h"
 
+#include <algorithm>
 #include <chrono>
+#include <optional>
 #include <utility>
 
 #include "check.h"
@@ -47,6 +49,7 @@ Program::Program(std::shared_ptr<Device> device, std::vector<int> widths, int in
 
 View Program::readable(View view) const {
   check(view.buffer >= 0 && size_t(view.buffer) < widths_.size(), "there is no such buffer");
+  check(!in_tail_ || view.buffer >= inputs_, "the tail cannot read an input");
   check(view.start >= 0 && view.width > 0 && view.width <= widths_[view.buffer] - view.start,
         "the columns are not in the buffer");
   return view;
@@ -73,8 +76,10 @@ const SlotStore& Program::slots(int store) { return use_store<SlotStore>(store, 
 
 void Program::append(Instruction instruction) {
   const Device::Turn turn(*device_);
-  instructions_.push_back(std::move(instruction));
+  (in_tail_ ? tail_ : body_).push_back(std::move(instruction));
 }
+
+void Program::begin_tail() { in_tail_ = true; }
 
 std::vector<double> Program::run(const Batch& batch, int rows, std::span<const Rows> arrays,
                                  bool timed) {
@@ -89,7 +94,8 @@ std::vector<double> Program::run(const Batch& batch, int rows, std::span<const R
   frame_.rows = rows;
   frame_.buffers.assign(arrays.begin(), arrays.end());
   frame_.adapted.clear();
-  if (needs_batch_ || !batch.adapters.empty()) frame_.place(stores_, uses_);
+  if (needs_batch_ || !batch.adapters.empty() || !batch.wanted.empty())
+    frame_.place(stores_, uses_);
   const auto scratch_widths = std::span(widths_).subspan(arrays.size());
   size_t floats = 0;
   for (int width : scratch_widths) floats += rows * odd_lines(width);
@@ -99,11 +105,28 @@ std::vector<double> Program::run(const Batch& batch, int rows, std::span<const R
     next += rows * odd_lines(width);
   }
   stopwatch.lap();
-  for (const auto& instruction : instructions_) {
-    instruction(frame_);
-    stopwatch.lap();
-  }
+  const auto run_all = [&](const std::vector<Instruction>& instructions) {
+    for (const auto& instruction : instructions) {
+      if (frame_.rows > 0) instruction(frame_);
+      stopwatch.lap();
+    }
+  };
+  run_all(body_);
+  std::optional<Narrowed> narrowed;
+  if (!batch.wanted.empty() && batch.wanted != batch.counts) narrow(narrowed.emplace(batch));
+  run_all(tail_);
   return std::move(stopwatch).laps();
+}
+
+// Rows only move up, so none is written before it has been read.
+void Program::narrow(const Narrowed& narrowed) {
+  frame_.batch = &narrowed.batch;
+  frame_.rows = int(narrowed.rows.size());
+  frame_.place(stores_, uses_);
+  for (const Rows& buffer : std::span(frame_.buffers).subspan(inputs_))
+    for (int row = 0; row < frame_.rows; ++row)
+      if (const int from = narrowed.rows[row]; from != row)
+        std::copy_n(buffer[from], buffer.width, buffer[row]);
 }
 
 }  // namespace stretto

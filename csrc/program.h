@@ -27,22 +27,27 @@ class Program {
   void require_batch() { needs_batch_ = true; }
 
   void append(Instruction instruction);
+  // Whatever is appended from now on runs only on the batch's wanted rows. It may read no input.
+  void begin_tail();
 
-  // `arrays` are the inputs and then the output, each with `rows` rows. If `timed`, returns the
-  // seconds spent on checking the batch, and then those of each instruction.
+  // `arrays` are the inputs and then the output, each with `rows` rows. The wanted rows come
+  // first in the output, and the rest of it is undefined. If `timed`, returns the seconds spent on
+  // checking the batch, and then those of each instruction.
   std::vector<double> run(const Batch& batch, int rows, std::span<const Rows> arrays,
                           bool timed = false);
 
  private:
   template <class Kind>
   const Kind& use_store(int index, Use use);
+  void narrow(const Narrowed& narrowed);
 
   std::shared_ptr<Device> device_;
   std::vector<int> widths_;
   int inputs_;
   std::vector<std::shared_ptr<Store>> stores_;
   std::vector<Use> uses_;
-  std::vector<Instruction> instructions_;
+  std::vector<Instruction> body_, tail_;
+  bool in_tail_ = false;
   bool needs_batch_ = false;
   Frame frame_;
   Region scratch_;

@@ -27,6 +27,8 @@ class Batch(NamedTuple):
     encoder_lengths: Sequence[int] = ()  # by sequence
     saves: Sequence[tuple[int, int, int]] = ()  # (group, row, slot): copy the state after that row
     adapters: Sequence[Adapter | None] = ()  # by sequence
+    # By sequence: how many of its last rows the pass returns. By default, it returns them all.
+    wanted: Sequence[int] = ()
 
 
 class BlockStore(Protocol):

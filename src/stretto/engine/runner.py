@@ -19,14 +19,15 @@ class Step:
     def __init__(self, runner: "Runner", plan: Plan) -> None:
         self.plan = plan
         self.spans = [span for span in plan if span.end > 0]  # those that the decoder runs
-        self.hidden: Array = None
+        self.wanted = list(map(_wanted_rows, self.spans))
+        self.hidden: Array = None  # of the wanted rows
         self.failures: Outcomes = {}
         self._runner = runner
         self._outcomes: Outcomes | None = None
 
     def result(self) -> Outcomes:
         if self._outcomes is None:
-            self._outcomes = self._runner.finish(self.spans, self.hidden) | self.failures
+            self._outcomes = self._runner.finish(self) | self.failures
         return self._outcomes
 
     def adapter_of(self, sequence: Sequence) -> Adapter | None:
@@ -53,12 +54,12 @@ class Runner:
             step.hidden = self._decoder(_describe(step, previous))
         return step
 
-    def finish(self, spans: Plan, hidden: Array) -> Outcomes:
+    def finish(self, step: Step) -> Outcomes:
         sampling: dict[Row, tuple[Sequence, int]] = {}  # with the index of its hidden state
         scores: dict[Sequence, list[TokenScore]] = {}
-        offset = 0
-        for span in spans:
-            sequence, count = span.sequence, span.end - max(span.start, 0)
+        hidden, offset = step.hidden, 0
+        for span, count in zip(step.spans, step.wanted, strict=True):
+            sequence = span.sequence
             if not sequence.ended:
                 if span.samples:
                     sampling[sequence.row] = sequence, offset + count - 1
@@ -104,6 +105,13 @@ class Runner:
         return scores
 
 
+def _wanted_rows(span: Span) -> int:
+    """How many of its last positions may need logits."""
+    if span.sequence.prompt_scores is None:
+        return int(span.samples)
+    return span.end - max(span.start, 0)
+
+
 def _describe(step: Step, previous: Step | None) -> Batch:
     token_ids: list[int] = []
     starts, counts, tables, lengths, saves, adapters = [], [], [], [], [], []
@@ -122,4 +130,4 @@ def _describe(step: Step, previous: Step | None) -> Batch:
         tables.append(holding.tables)
         lengths.append(len(sequence.request.encoder_token_ids))
         adapters.append(step.adapter_of(sequence))
-    return Batch(token_ids, starts, counts, tables, lengths, saves, adapters)
+    return Batch(token_ids, starts, counts, tables, lengths, saves, adapters, step.wanted)

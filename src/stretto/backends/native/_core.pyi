@@ -100,6 +100,7 @@ class Program:
     def __init__(
         self, device: Device, widths: list[int], inputs: int, stores: list[Store]
     ) -> None: ...
+    def begin_tail(self) -> None: ...
     def run(
         self,
         output: _Floats,
@@ -111,6 +112,7 @@ class Program:
         encoder_lengths: Sequence[int] = (),
         saves: Sequence[tuple[int, int, int]] = (),
         adapters: Sequence[Adapter | None] = (),
+        wanted: Sequence[int] = (),
         timed: bool = False,
     ) -> list[float]:
         """If `timed`, the seconds spent on checking the batch, and then on each instruction."""

@@ -19,7 +19,8 @@ class Listing:
     """What a pass was compiled to."""
 
     name: str
-    instructions: Sequence[Instruction]
+    body: Sequence[Instruction]
+    tail: Sequence[Instruction]  # runs only on the wanted rows
     stores: Mapping[StateGroup, _core.Store]
 
 
@@ -58,12 +59,21 @@ class Profiler:
             if not start_s <= ended_at_s <= end_s:
                 continue
             costs["batch checks"] += OpCost(checking_s)
-            timed = zip(names(listing), listing.instructions, seconds, strict=True)
-            for name, instruction, spent_s in timed:
-                costs[name] += OpCost(spent_s, count_work(instruction, rows, batch, listing.stores))
+            work = _count(listing, rows, batch)
+            for name, spent_s, least in zip(names(listing), seconds, work, strict=True):
+                costs[name] += OpCost(spent_s, least)
         return dict(costs)
 
 
+def _count(listing: Listing, rows: int, batch: Batch) -> list[Work]:
+    work = [count_work(instruction, rows, batch, listing.stores) for instruction in listing.body]
+    if batch.wanted:
+        spans = zip(batch.starts, batch.counts, batch.wanted, strict=True)
+        starts = [start + count - wanted for start, count, wanted in spans]
+        rows, batch = sum(batch.wanted), batch._replace(starts=starts, counts=list(batch.wanted))
+    return work + [count_work(i, rows, batch, listing.stores) for i in listing.tail]
+
+
 def _names(listing: Listing) -> list[str]:
-    names = name_ops(listing.instructions)
+    names = name_ops([*listing.body, *listing.tail])
     return [name.replace("linear", "head") for name in names] if listing.name == "head" else names

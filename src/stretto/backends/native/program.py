@@ -10,6 +10,7 @@ from stretto.backends.backend import Batch
 from stretto.backends.native import _core
 from stretto.backends.native.fusion import fuse
 from stretto.backends.native.profile import Listing, Profiler
+from stretto.backends.native.tail import split_tail
 from stretto.backends.native.tracer import Columns, Instruction, Tensor, Tracer
 from stretto.backends.state import StateGroup
 
@@ -30,13 +31,26 @@ class NativePass:
         result = function(tracer, *(tensor.whole for tensor in inputs))
         if result != result.tensor.whole or result.tensor in inputs:
             raise ValueError("a pass must return the whole result of one of its ops")
-        instructions = fuse(tracer.instructions, result.tensor)
-        buffers, widths = plan_buffers(instructions, [*inputs, result.tensor])
+        body, tail = split_tail(fuse(tracer.instructions, result.tensor), inputs)
+        buffers, widths = plan_buffers(body + tail, [*inputs, result.tensor])
 
         self._profiler = profiler
-        self._listing = Listing(getattr(function, "__name__", ""), instructions, stores)
+        self._listing = Listing(getattr(function, "__name__", ""), body, tail, stores)
         self._width = result.width
         self._program = _core.Program(device, widths, len(inputs), list(stores.values()))
+        self._append(body, buffers)
+        self._program.begin_tail()
+        self._append(tail, buffers)
+
+    def __call__(self, batch: Batch | None, *inputs: NDArray[np.float32]) -> NDArray[np.float32]:
+        rows = len(inputs[0] if batch is None else batch.token_ids)
+        output = np.empty((rows, self._width), np.float32)
+        batch = batch or _NO_BATCH
+        if seconds := self._program.run(output, inputs, *batch, self._profiler.enabled):
+            self._profiler.record(self._listing, rows, batch, seconds)
+        return output[: sum(batch.wanted)] if batch.wanted else output
+
+    def _append(self, instructions: list[Instruction], buffers: dict[Tensor, int]) -> None:
         for instruction in instructions:
             operands = {"out": instruction.out.whole, **instruction.reads}
             views = {
@@ -45,14 +59,6 @@ class NativePass:
                 if columns.width
             }
             getattr(self._program, instruction.name)(**views, **instruction.constants)
-
-    def __call__(self, batch: Batch | None, *inputs: NDArray[np.float32]) -> NDArray[np.float32]:
-        rows = len(inputs[0] if batch is None else batch.token_ids)
-        output = np.empty((rows, self._width), np.float32)
-        batch = batch or _NO_BATCH
-        if seconds := self._program.run(output, inputs, *batch, self._profiler.enabled):
-            self._profiler.record(self._listing, rows, batch, seconds)
-        return output
 
 
 def plan_buffers(

@@ -39,7 +39,7 @@ class Work:
 def name_ops(instructions: Sequence[Instruction]) -> list[str]:
     """Equal instructions of different layers get the same name."""
     writers = {instruction.out: instruction for instruction in instructions}
-    readers = {c.tensor: i for i in reversed(instructions) for c in i.reads.values()}
+    readers = {c.tensor: i for i in reversed(instructions) for c in i.reads.values() if not c.start}
 
     def fed_by(tensor: Tensor) -> str:
         reader = readers.get(tensor)
@@ -69,6 +69,8 @@ def name_ops(instructions: Sequence[Instruction]) -> list[str]:
 def count_work(
     instruction: Instruction, rows: int, batch: Batch, stores: Mapping[StateGroup, _core.Store]
 ) -> Work:
+    if not rows:
+        return Work()
     constants, width = instruction.constants, instruction.out.width
     match instruction.name:
         case "linear":
@@ -115,6 +117,6 @@ def _positions(group: StateGroup, batch: Batch) -> tuple[int, int]:
     read = seen = 0
     for start, count in zip(batch.starts, batch.counts, strict=True):
         window = group.spec.window or start + count
-        read += min(start, window - 1) + count
+        read += min(start, window - 1) + count if count else 0
         seen += sum(min(position + 1, window) for position in range(start, start + count))
     return read, seen

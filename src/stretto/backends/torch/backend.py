@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any, cast
 
 import numpy as np
@@ -57,6 +58,9 @@ class TorchBackend:
             start = time.perf_counter()
             ops = TorchOps(batch or Batch([], [], [], []), cast(list[TorchStore], stores))
             output = function(ops, *inputs)
+            if batch and batch.wanted:
+                ends = zip(accumulate(batch.counts), batch.wanted, strict=True)
+                output = torch.cat([output[end - count : end] for end, count in ends])
             self.compute_s += time.perf_counter() - start
             return output
 
