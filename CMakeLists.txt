@@ -19,6 +19,7 @@ set(STRETTO_FLAGS -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
 
 add_library(stretto_core STATIC
   csrc/adapter.cpp
+  csrc/attention_plan.cpp
   csrc/device.cpp
   csrc/frame.cpp
   csrc/instructions/attention.cpp

@@ -134,7 +134,10 @@ void bind_memory(nb::module_& m) {
           },
           "block"_a, nb::rv_policy::reference_internal);
 
-  nb::enum_<CacheType>(m, "CacheType").value("f32", CacheType::f32).value("f16", CacheType::f16);
+  nb::enum_<CacheType>(m, "CacheType")
+      .value("f32", CacheType::f32)
+      .value("f16", CacheType::f16)
+      .value("q8", CacheType::q8);
 
   nb::class_<BlockStore, Store>(m, "BlockStore")
       .def(nb::init<int, int, int, CacheType, size_t, int>(), "layers"_a, "heads"_a, "dim"_a,

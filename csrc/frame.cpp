@@ -26,6 +26,8 @@ Narrowed::Narrowed(const Batch& whole) {
 void Frame::place(std::span<const std::shared_ptr<Store>> stores, std::span<const Use> uses) {
   place_tokens(stores.size());
   slot_mappings.resize(stores.size());
+  attention_plans.resize(stores.size());
+  for (AttentionPlan& plan : attention_plans) plan.forget();
   for (int i = 0; i < int(stores.size()); ++i) {
     if (uses[i] == Use::slots)
       map_slots(i, static_cast<const SlotStore&>(*stores[i]));

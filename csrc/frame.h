@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "adapter.h"
+#include "attention_plan.h"
 #include "device.h"
 #include "store.h"
 
@@ -64,6 +65,7 @@ struct Frame {
   std::vector<SlotMapping> slot_mappings;     // by store
   std::vector<int32_t> adapted_rows;
   std::vector<AdaptedRows> adapted;
+  mutable std::vector<AttentionPlan> attention_plans;  // by store, made by its first layer
 
   // Checks every index of the batch that the program will use.
   void place(std::span<const std::shared_ptr<Store>> stores, std::span<const Use> uses);

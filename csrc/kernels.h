@@ -10,7 +10,7 @@ constexpr int kMostAttentionRows = 48;  // query heads times tokens, in one work
 constexpr int kMostHeadDim = 512;
 // Attention is summed one segment at a time and the segments are merged in order. The boundaries
 // are absolute, so the result does not depend on who computed which.
-constexpr int kSegmentTokens = 128;
+constexpr int kSegmentTokens = 128, kSegmentBlocks = kSegmentTokens / kLanes;
 constexpr int kNoWindow = 1 << 30;
 constexpr int kMostLowRankRows = 6, kMostRank = 512;
 constexpr size_t kScratchBytes = 512 << 10;  // for each thread
@@ -55,12 +55,21 @@ struct FormatKernels {
   void (*multiply)(const Product&, int pair, int first_row, int rows, void* scratch);
 };
 
-// Some query heads that share a key-value head, for consecutive tokens of one sequence.
-struct Queries {
+// One head of one token.
+struct Query {
   const int32_t* table;
-  int row, position, tokens;  // the first token's row and position
-  int kv_head, first_head, heads;
-  int length = 0;  // if not zero, each token sees this many positions, whatever its own
+  int row, head;  // the head within its group
+  int position;
+  int begin, end;  // the positions that it sees
+};
+
+// A work item: some segments, for queries of one key-value head. Those of one sequence are in
+// order.
+struct Queries {
+  const Query* queries = nullptr;
+  int count = 0, kv_head = 0;
+  int first_segment = 0, end_segment = 0;
+  float* partials = nullptr;  // [segment][query], or null if one item has all of their segments
 };
 
 // What is added to a score, by head and by the key's position less the query's, in powers of two.
@@ -73,12 +82,12 @@ struct DistanceBias {
 struct Attention {
   PagedLayer layer;
   Rows q, out;
+  int group;  // how many query heads share each of the layer's
   float scale;
-  int window = kNoWindow;  // how many positions a token sees, its own included
   DistanceBias bias = {};
 };
 
-// The first position that a token sees.
+// The first position that a token sees, if it sees `window` of them, its own included.
 static constexpr int window_start(int position, int window) {
   return position < window ? 0 : position + 1 - window;
 }
@@ -88,12 +97,10 @@ static constexpr int partial_floats(int padded_dim) { return padded_dim + kLanes
 
 struct CacheKernels {
   void (*store)(const PagedLayer&, int block, int slot, int head, const float* k, const float* v);
-  void (*attend)(const Attention&, const Queries&, void* scratch);
-  // The same in two parts, for single tokens. `partials` is [head] for one segment, and then
-  // [segment][head] for all that the token sees.
-  void (*attend_segment)(const Attention&, const Queries&, int segment, float* partials,
-                         void* scratch);
-  void (*merge_segments)(const Attention&, const Queries&, int segments, float* partials);
+  // Writes the output, or else one segment's partials. Meanwhile it fetches the start of `next`.
+  void (*attend)(const Attention&, const Queries&, const Queries& next, void* scratch);
+  // Writes the output from the partials of all the segments.
+  void (*merge_segments)(const Attention&, const Queries&, void* scratch);
 };
 
 struct LowRankKernels {

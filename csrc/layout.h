@@ -66,11 +66,16 @@ struct Rows {
 };
 
 // What cached keys and values are stored as.
-enum class CacheType { f32, f16 };
-constexpr int kCacheTypes = 2;
+enum class CacheType { f32, f16, q8 };
+constexpr int kCacheTypes = 3;
+
+// How many neighbouring channels of a q8 key are mixed: the most that is a power of two, divides
+// the head, and fills whole vectors.
+static constexpr int mixed_run(int dim) { return dim % kLanes ? 1 : dim & -dim; }
 
 // One layer of a paged store. Each head of a block holds keys [dim][16 positions], so that a lane
-// is a position, and then values [16 positions][padded_dim].
+// is a position, and then values [16 positions][padded_dim]. In q8, the 16 keys' float32 scales
+// follow, and then the values'.
 struct PagedLayer {
   char* data;
   size_t block_bytes;

@@ -45,7 +45,11 @@ PagedLayer BlockStore::shape(int heads, int dim, CacheType type) {
   check(heads > 0 && heads < 1 << 16, "a layer has 1 to 65535 heads");
   check(dim > 0 && dim <= kMostHeadDim, "a head has 1 to 512 dimensions");
   const int padded_dim = round_up(dim, kLanes);
-  const size_t head_bytes = size_t(dim + padded_dim) * kLanes * (type == CacheType::f32 ? 4 : 2);
+  const size_t elements = dim + padded_dim;
+  const size_t position_bytes = type == CacheType::q8    ? elements + 2 * sizeof(float)
+                                : type == CacheType::f16 ? elements * sizeof(uint16_t)
+                                                         : elements * sizeof(float);
+  const size_t head_bytes = position_bytes * kLanes;
   return {nullptr, head_bytes * heads, head_bytes, heads, dim, padded_dim};
 }
 

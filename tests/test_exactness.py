@@ -39,6 +39,7 @@ SUBJECTS = [
         for family in FAMILIES
         for precision in (PRECISIONS if family == "llama" else [PRECISIONS[1], PRECISIONS[6]])
     ),
+    *((family, "bfloat16", "q8", "q8", None) for family in ("llama", "gemma3", "t5")),
     *((family, *PRECISIONS[8], "lora") for family in FAMILIES),
     *(pytest.param((f, *PRECISIONS[2], "lora"), marks=pytest.mark.slow) for f in FAMILIES),
 ]

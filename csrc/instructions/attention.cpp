@@ -1,8 +1,7 @@
 // Stores a step's keys and values, and shares out its attention among the threads.
-#include <algorithm>
+#include <atomic>
 #include <numbers>
 #include <numeric>
-#include <utility>
 
 #include "check.h"
 #include "instructions/instructions.h"
@@ -10,101 +9,84 @@
 namespace stretto::instructions {
 namespace {
 
-// With fewer work items than this for each thread, decoding rows are also split by segment.
-constexpr size_t kItemsPerThread = 4;
-
-// One layer's keys and values, as each sequence of a step finds them.
-struct Keys {
-  PagedLayer layer;
-  const CacheKernels& kernels;
-  std::vector<const int32_t*> tables = {};
-  const int32_t* lengths = nullptr;  // null if each token sees up to itself
-};
-
-Keys stored_keys(const Frame& frame, const PagedLayer& layer, CacheType type, int store) {
-  Keys keys{layer, frame.device.kernels.cache(type)};
-  keys.tables.reserve(frame.batch->tables.size());
-  for (const auto& tables : frame.batch->tables) keys.tables.push_back(tables[store].data());
-  return keys;
+// The step's sequences. `table_of(s)` gives each one's blocks.
+template <class TableOf>
+std::vector<Span> spans_of(const Frame& frame, TableOf table_of, const int32_t* lengths) {
+  const Batch& batch = *frame.batch;
+  std::vector<Span> spans(batch.counts.size());
+  for (size_t s = 0; s < spans.size(); ++s)
+    spans[s] = {table_of(s), frame.first_rows[s], batch.starts[s], batch.counts[s],
+                lengths ? lengths[s] : 0};
+  return spans;
 }
 
-void write(const Frame& frame, const Keys& keys, View k, View v) {
-  const PagedLayer& layer = keys.layer;
+auto tables_in(const Frame& frame, int store) {
+  return [&tables = frame.batch->tables, store](size_t s) { return tables[s][store].data(); };
+}
+
+template <class TableOf>
+void write(const Frame& frame, const PagedLayer& layer, CacheType type, TableOf table_of, View k,
+           View v) {
+  const auto store = frame.device.kernels.cache(type).store;
   frame.for_each_row(4 * k.width, [&](int row) {
     const int position = frame.positions[row];
-    const int block = keys.tables[frame.sequences[row]][position / kLanes];
+    const int block = table_of(frame.sequences[row])[position / kLanes];
     for (int head = 0; head < layer.heads; ++head)
-      keys.kernels.store(layer, block, position % kLanes, head, frame[k][row] + head * layer.dim,
-                         frame[v][row] + head * layer.dim);
+      store(layer, block, position % kLanes, head, frame[k][row] + head * layer.dim,
+            frame[v][row] + head * layer.dim);
   });
 }
 
-// Head by head, so that neighbouring items read the same keys: those of one prompt, or of a prefix
-// that sequences share.
-std::vector<Queries> cut(const Frame& frame, const Keys& keys, int group) {
-  const Batch& batch = *frame.batch;
-  const int heads = std::min(group, kMostAttentionRows), tokens = kMostAttentionRows / heads;
-  std::vector<Queries> items;
-  items.reserve(keys.layer.heads * (batch.counts.size() + frame.rows / tokens));
-  for (int kv_head = 0; kv_head < keys.layer.heads; ++kv_head) {
-    for (int row = 0, count; row < frame.rows; row += count) {
-      const int s = frame.sequences[row], position = frame.positions[row];
-      count = std::min(tokens, batch.starts[s] + batch.counts[s] - position);
-      for (int head = 0; head < group; head += heads)
-        items.push_back({keys.tables[s], row, position, count, kv_head, kv_head * group + head,
-                         std::min(heads, group - head), keys.lengths ? keys.lengths[s] : 0});
-    }
-  }
-  return items;
-}
+// Items go head by head, so that neighbours read the same keys. Whichever thread ends a bundle's
+// last segment merges them all, which saves a barrier.
+void attend(Device& device, CacheType type, const Attention& attention, const AttentionPlan& plan,
+            char* workspace) {
+  auto* partials = reinterpret_cast<float*>(workspace);
+  const CacheKernels& kernels = device.kernels.cache(type);
+  const int heads = attention.layer.heads, pieces = int(plan.pieces.size());
+  const size_t stride = partial_floats(attention.layer.padded_dim);
+  std::vector<std::atomic<int>> ended(plan.partials ? heads * plan.bundles.size() : 0);
 
-void attend_whole(Device& device, const Keys& keys, const Attention& attention,
-                  const std::vector<Queries>& items) {
-  device.pool.run(int(items.size()), [&](int item, int thread) {
-    keys.kernels.attend(attention, items[item], device.scratch(thread));
-  });
-}
-
-void attend_by_segment(Device& device, const Keys& keys, const Attention& attention,
-                       const std::vector<Queries>& items) {
-  const auto first_segment = [&](const Queries& item) {
-    return window_start(item.position, attention.window) / kSegmentTokens;
+  const auto bundle_of = [&](int item) {
+    const AttentionPlan::Bundle& bundle = plan.bundles[plan.pieces[item % pieces].bundle];
+    const int head = item / pieces;
+    Queries all = {&plan.queries[bundle.first], bundle.count, head, bundle.first_segment,
+                   bundle.end_segment};
+    if (bundle.partials != AttentionPlan::kWhole)
+      all.partials = partials + (head * plan.partials + bundle.partials) * stride;
+    return all;
   };
-  std::vector<int> firsts = {0};  // each item's first piece of work
-  for (const Queries& item : items) {
-    const int end = item.length ? item.length : item.position + 1;
-    firsts.push_back(firsts.back() + divide_up(end, kSegmentTokens) - first_segment(item));
-  }
-  const size_t floats = items[0].heads * partial_floats(attention.layer.padded_dim);
-  auto* partials =
-      reinterpret_cast<float*>(device.workspace(firsts.back() * floats * sizeof(float)));
-  device.pool.run(firsts.back(), [&](int piece, int thread) {
-    const auto i = std::upper_bound(firsts.begin(), firsts.end(), piece) - firsts.begin() - 1;
-    // A group's last item may have fewer heads than the first, and its partials lie close together.
-    const int nth = piece - firsts[i];
-    float* mine = partials + firsts[i] * floats + nth * (floats / items[0].heads * items[i].heads);
-    keys.kernels.attend_segment(attention, items[i], first_segment(items[i]) + nth, mine,
-                                device.scratch(thread));
+  const auto piece_of = [&](int item) {
+    Queries piece = bundle_of(item);
+    if (!piece.partials) return piece;
+    const int segment = plan.pieces[item % pieces].segment;
+    piece.partials += (segment - piece.first_segment) * piece.count * stride;
+    piece.first_segment = segment;
+    piece.end_segment = segment + 1;
+    return piece;
+  };
+  device.pool.run(heads * pieces, [&](int item, int thread) {
+    const Queries next = item + 1 < heads * pieces ? piece_of(item + 1) : Queries{};
+    kernels.attend(attention, piece_of(item), next, device.scratch(thread));
+    const Queries all = bundle_of(item);
+    if (!all.partials) return;
+    auto& count = ended[all.kv_head * plan.bundles.size() + plan.pieces[item % pieces].bundle];
+    if (++count == all.end_segment - all.first_segment)
+      kernels.merge_segments(attention, all, device.scratch(thread));
   });
-  constexpr size_t kFloatsWorthSharing = 16384;
-  const int count = int(items.size());
-  const int step = firsts.back() * floats < kFloatsWorthSharing ? count : 1;
-  device.pool.run(count / step, [&](int item, int) {
-    for (int i = item * step; i < (item + 1) * step; ++i)
-      keys.kernels.merge_segments(attention, items[i], firsts[i + 1] - firsts[i],
-                                  partials + firsts[i] * floats);
-  });
+}
+
+void attend_to_store(const Frame& frame, const BlockStore& blocks, int store,
+                     const Attention& attention, const int32_t* lengths = nullptr) {
+  AttentionPlan& plan = frame.attention_plans[store];
+  if (!plan.made_for(attention.group))
+    plan.make(spans_of(frame, tables_in(frame, store), lengths), attention.layer, blocks.window(),
+              attention.group, frame.device.pool.threads());
+  attend(frame.device, blocks.type(), attention, plan,
+         frame.device.workspace(plan.partial_bytes(attention.layer)));
 }
 
 int group_of(View q, const PagedLayer& layer) { return q.width / (layer.heads * layer.dim); }
-
-void attend(const Frame& frame, const Keys& keys, const Attention& attention, int group) {
-  const std::vector<Queries> items = cut(frame, keys, group);
-  const size_t threads = frame.device.pool.threads();
-  const bool decoding = size_t(frame.rows) == frame.batch->counts.size();
-  const bool few = decoding && threads > 1 && items.size() < kItemsPerThread * threads;
-  (few ? attend_by_segment : attend_whole)(frame.device, keys, attention, items);
-}
 
 // Owns the table behind a `DistanceBias`.
 class BiasTable {
@@ -150,10 +132,9 @@ void attention(Program& program, View out, View q, View k, View v, int store, in
   check_keys(program, k, v, paged);
   check_queries(program, out, q, paged);
   program.append([=, &blocks, table = BiasTable(bias, q.width / paged.dim)](const Frame& frame) {
-    const Keys keys = stored_keys(frame, paged, blocks.type(), store);
-    write(frame, keys, k, v);
-    attend(frame, keys, {paged, frame[q], frame[out], scale, blocks.window(), table.view()},
-           group_of(q, paged));
+    write(frame, paged, blocks.type(), tables_in(frame, store), k, v);
+    attend_to_store(frame, blocks, store,
+                    {paged, frame[q], frame[out], group_of(q, paged), scale, table.view()});
   });
 }
 
@@ -169,15 +150,15 @@ void encoder_attention(Program& program, View out, View q, View k, View v, int d
     for (int start : batch.starts) check(start == 0, "an encoder reads its input whole");
     std::vector<int32_t> blocks(batch.counts.size() + frame.rows / kLanes);
     std::iota(blocks.begin(), blocks.end(), 0);
-    Keys keys{shape, frame.device.kernels.cache(CacheType::f32), {}, batch.counts.data()};
-    keys.layer.data = frame.device.workspace(blocks.size() * shape.block_bytes);
-    const int32_t* next = blocks.data();
-    for (int count : batch.counts)
-      keys.tables.push_back(std::exchange(next, next + divide_up(count, kLanes)));
-    write(frame, keys, k, v);
-    attend_whole(frame.device, keys,
-                 {keys.layer, frame[q], frame[out], scale, kNoWindow, table.view()},
-                 cut(frame, keys, group_of(q, shape)));
+    const auto table_of = [&](size_t s) { return &blocks[s + frame.first_rows[s] / kLanes]; };
+    Attention attention = {shape, frame[q], frame[out], group_of(q, shape), scale, table.view()};
+    AttentionPlan plan;
+    plan.make(spans_of(frame, table_of, batch.counts.data()), shape, kNoWindow, attention.group,
+              frame.device.pool.threads());
+    const size_t cache_bytes = blocks.size() * shape.block_bytes;
+    attention.layer.data = frame.device.workspace(cache_bytes + plan.partial_bytes(shape));
+    write(frame, attention.layer, CacheType::f32, table_of, k, v);
+    attend(frame.device, CacheType::f32, attention, plan, attention.layer.data + cache_bytes);
   });
 }
 
@@ -186,7 +167,7 @@ void remember(Program& program, View k, View v, int store, int layer) {
   const PagedLayer paged = blocks.layer(layer);
   check_keys(program, k, v, paged);
   program.append([=, &blocks](const Frame& frame) {
-    write(frame, stored_keys(frame, paged, blocks.type(), store), k, v);
+    write(frame, paged, blocks.type(), tables_in(frame, store), k, v);
   });
 }
 
@@ -195,9 +176,8 @@ void cross_attention(Program& program, View out, View q, int store, int layer, f
   const PagedLayer paged = blocks.layer(layer);
   check_queries(program, out, q, paged);
   program.append([=, &blocks](const Frame& frame) {
-    Keys keys = stored_keys(frame, paged, blocks.type(), store);
-    keys.lengths = frame.batch->encoder_lengths.data();
-    attend(frame, keys, {paged, frame[q], frame[out], scale}, group_of(q, paged));
+    attend_to_store(frame, blocks, store, {paged, frame[q], frame[out], group_of(q, paged), scale},
+                    frame.batch->encoder_lengths.data());
   });
 }
 

@@ -1,257 +1,251 @@
-// Attention over paged keys and values, stored as `E`: float, or float16 in a uint16_t.
-// Every query head of a group is served from one read. A position that a row may not see never
-// enters its sums, so it may hold anything.
+// Attention over paged keys and values. All the queries that find a segment in the same blocks are
+// served from one read. A position that a query may not see never enters its sums, so it may hold
+// anything.
 #pragma once
 
-#include "kernels.h"
 #include "kernels/tiles.h"
+#include "kernels/visits.h"
 
 namespace stretto::STRETTO_ISA {
 
-constexpr int kSegmentBlocks = kSegmentTokens / kLanes;
-
-template <class E>
-STRETTO_INLINE E* keys_of(const PagedLayer& layer, int block, int head) {
-  return reinterpret_cast<E*>(layer.data + block * layer.block_bytes + head * layer.head_bytes);
+// The partial of no positions at all.
+STRETTO_INLINE void clear(float* partial, int padded_dim) {
+  for (int d = 0; d < padded_dim; d += kLanes) store(partial + d, F32{});
+  partial[padded_dim] = -kInfinity;
+  partial[padded_dim + 1] = 0;
 }
 
-template <class E>
-[[gnu::flatten]] void store_position(const PagedLayer& layer, int block, int slot, int head,
-                                     const float* k, const float* v) {
-  constexpr float kMost = sizeof(E) == 2 ? 65504 : kInfinity;
-  const int dim = layer.dim;
-  E* keys = keys_of<E>(layer, block, head);
-  E* values = keys + dim * kLanes + slot * layer.padded_dim;
-  for (int d = 0; d < dim; d += kLanes) {
-    E key[kLanes];
-    store(key, clamp(load(k + d, dim - d), -kMost, kMost));
-    for (int i = 0; i < lesser(kLanes, dim - d); ++i) keys[(d + i) * kLanes + slot] = key[i];
-    store(values + d, clamp(load(v + d, dim - d), -kMost, kMost));
-  }
+STRETTO_INLINE void merge(float* total, const float* next, int padded_dim) {
+  const F32 peak = splat(total[padded_dim]), next_peak = splat(next[padded_dim]);
+  const F32 lower = exp2(F32{} - abs(peak - next_peak));
+  const I32 rises = peak < next_peak;
+  const F32 kept = select(rises, lower, splat(1.0f)), added = select(rises, splat(1.0f), lower);
+  for (int d = 0; d < padded_dim; d += kLanes)
+    store(total + d, fma(load(next + d), added, load(total + d) * kept));
+  total[padded_dim] = max(next_peak, peak).part[0][0];
+  total[padded_dim + 1] =
+      total[padded_dim + 1] * kept.part[0][0] + next[padded_dim + 1] * added.part[0][0];
 }
 
-struct Range {
-  int begin, end;
-};
+STRETTO_INLINE int head_number(const Attention& attention, const Queries& item, int row) {
+  return item.kv_head * attention.group + item.queries[row].head;
+}
 
-// Row r is token r / heads and head r % heads. Scores are in powers of two.
+STRETTO_INLINE void finish(const Attention& attention, const Queries& item, int row,
+                           const float* total) {
+  const int dim = attention.layer.dim;
+  float* out = attention.out[item.queries[row].row] + head_number(attention, item, row) * dim;
+  const F32 inverse = splat(1 / total[attention.layer.padded_dim + 1]);
+  for (int d = 0; d < dim; d += kLanes) store(out + d, load(total + d) * inverse, dim - d);
+}
+
+// One work item. Each tile of rows goes through a whole segment before the next tile does, so its
+// scores never leave the first cache. Scores are in powers of two.
 template <class E>
 class Attender {
+  static constexpr int kTileRows = tile_rows(kTileSpare);
+  static constexpr size_t kQueryStride = odd_lines(kMostHeadDim);
+
  public:
   struct Scratch {
-    float q[kMostAttentionRows * kMostHeadDim];
-    float scores[kMostAttentionRows][kSegmentTokens];
-    float partials[2][kMostAttentionRows * partial_floats(kMostHeadDim)];
+    float q[kMostAttentionRows][kQueryStride];
+    float scores[kTileRows][kSegmentTokens];
+    float partials[kTileRows * partial_floats(kMostHeadDim)];
+    float totals[kMostAttentionRows * partial_floats(kMostHeadDim)];
   };
   static_assert(sizeof(Scratch) <= kScratchBytes);
 
-  STRETTO_INLINE Attender(const Attention& attention, const Queries& queries, Scratch& scratch)
+  STRETTO_INLINE Attender(const Attention& attention, const Queries& item, Scratch& scratch)
       : attention_(attention),
         layer_(attention.layer),
-        queries_(queries),
+        item_(item),
         scratch_(scratch),
-        rows_(queries.tokens * queries.heads),
-        stride_(partial_floats(layer_.padded_dim)) {
-    const F32 scale = splat(attention.scale * kLog2E);
-    for (int r = 0; r < rows_; ++r) {
-      const float* q = attention.q[queries.row + r / queries.heads] +
-                       (queries.first_head + r % queries.heads) * layer_.dim;
-      for (int d = 0; d < layer_.dim; d += kLanes)
-        store(scratch.q + r * layer_.padded_dim + d, load(q + d, layer_.dim - d) * scale);
-    }
-  }
+        stride_(partial_floats(layer_.padded_dim)) {}
 
-  STRETTO_INLINE int begin(int token) const {
-    return window_start(queries_.position + token, attention_.window);
-  }
-  STRETTO_INLINE int end(int token) const {
-    return queries_.length ? queries_.length : queries_.position + token + 1;
-  }
-
-  // Writes the partials of the rows that see any of the segment, and returns those rows.
-  STRETTO_INLINE Range segment(int index, float* partials) {
-    start_ = index * kSegmentTokens;
-    const int first_block = begin(0) / kLanes, last_block = (end(queries_.tokens - 1) - 1) / kLanes;
-    for (int b = 0; b < 2 * kSegmentBlocks; ++b) {
-      const int block = within(start_ / kLanes + b, first_block, last_block);
-      keys_[b] = keys_of<E>(layer_, queries_.table[block], queries_.kv_head);
+  STRETTO_INLINE void run(const Queries& next_item) {
+    for (int r = 0; r < item_.count; ++r) start(r);
+    visit_ = find_visit(layer_, item_, item_.first_segment, 0);
+    for (bool more = !visit_.rows.empty(); more;) {
+      Visit next = find_visit(layer_, item_, visit_.segment, visit_.rows.end);
+      more = !next.rows.empty();
+      if (!more) next = find_visit(layer_, next_item, next_item.first_segment, 0);
+      const int tiles = divide_up(visit_.rows.size(), kTileRows);
+      fetcher_ = {next, layer_.head_bytes,
+                  tiles * visit_.blocks.size() * 2 * (layer_.padded_dim / kLanes)};
+      for_each_tile<kTileRows>(visit_.rows.size(), [&](int row, auto size) {
+        this->template attend_tile<size>(visit_.rows.begin + row);
+      });
+      visit_ = next;
     }
-    const Range rows = find_visible();
-    const int count = rows.end - rows.begin;
-    for_each_tile<tile_rows(kTileSpare)>(
-        count, [&](int row, auto size) { this->template score<size>(rows.begin + row); });
-    for (int r = rows.begin; r < rows.end; ++r) soften(r, partials + r * stride_);
-    for_each_tile<tile_rows(kTileSpare)>(count, [&](int row, auto size) {
-      // What only some rows of the tile see is added for each alone, before and after the rest.
-      const int top = rows.begin + row, bottom = top + size - 1;
-      const Range shared = {visible_[bottom].begin, visible_[top].end};
-      const auto alone = [&](int r, Range part) {
-        if (part.begin < part.end) this->template weigh<1>(r, part, partials);
-      };
-      for (int r = top; r <= bottom; ++r)
-        alone(r, {visible_[r].begin, lesser(shared.begin, visible_[r].end)});
-      if (shared.begin < shared.end) this->template weigh<size>(top, shared, partials);
-      for (int r = top; r <= bottom; ++r)
-        alone(r, {within(shared.end, shared.begin, kSegmentTokens), visible_[r].end});
-    });
-    return rows;
+    if (!item_.partials)
+      for (int r = 0; r < item_.count; ++r) finish(attention_, item_, r, total(r));
   }
 
  private:
-  STRETTO_INLINE Range find_visible() {
-    Range rows = {rows_, 0};
-    for (int token = 0, r = 0; token < queries_.tokens; ++token) {
-      const Range seen = {within(begin(token) - start_, 0, kSegmentTokens),
-                          within(end(token) - start_, 0, kSegmentTokens)};
-      if (seen.begin < seen.end) rows = {lesser(rows.begin, r), r + queries_.heads};
-      for (int head = 0; head < queries_.heads; ++head) visible_[r++] = seen;
-    }
-    return rows;
+  STRETTO_INLINE float* total(int row) const { return scratch_.totals + row * stride_; }
+
+  STRETTO_INLINE void start(int row) {
+    const int dim = layer_.dim;
+    const float* q =
+        attention_.q[item_.queries[row].row] + head_number(attention_, item_, row) * dim;
+    const F32 scale = splat(attention_.scale * kLog2E);
+    for (int d = 0; d < dim; d += kLanes) store(scratch_.q[row] + d, load(q + d, dim - d) * scale);
+    if constexpr (kScaled<E>) mix_channels(scratch_.q[row], dim);
+    if (!item_.partials) clear(total(row), layer_.padded_dim);
   }
 
-  STRETTO_INLINE const E* values(int block) const { return keys_[block] + layer_.dim * kLanes; }
+  template <int R>
+  STRETTO_INLINE void attend_tile(int top) {
+    for (int r = 0; r < R; ++r) seen_[r] = seen_by(item_.queries[top + r], visit_.segment);
+    partials_ = item_.partials ? item_.partials + top * stride_ : scratch_.partials;
+    score<R>(top);
+    soften(top, R);
+    // What only some rows of the tile see is added for each alone, before and after the rest.
+    const Range shared = {seen_[R - 1].begin, seen_[0].end};
+    const auto alone = [&](int r, Range part) {
+      if (!part.empty()) this->template weigh<1>(r, part);
+    };
+    for (int r = 0; r < R; ++r) alone(r, {seen_[r].begin, lesser(shared.begin, seen_[r].end)});
+    if (!shared.empty()) weigh<R>(0, shared);
+    for (int r = 0; r < R; ++r)
+      alone(r, {within(shared.end, shared.begin, kSegmentTokens), seen_[r].end});
+    if (!item_.partials) merge_tile(top, R);
+  }
 
   template <int R>
-  [[gnu::flatten, gnu::noinline]] void score(int row) {
-    const float* q = scratch_.q + row * layer_.padded_dim;
-    const int first = visible_[row].begin / kLanes;
-    for_each_columns<R>(divide_up(visible_[row + R - 1].end, kLanes) - first, [&](int at, auto C) {
-      const int block = first + at;
+  [[gnu::flatten, gnu::noinline]] void score(int top) {
+    const Range blocks = blocks_of({seen_[0].begin, seen_[R - 1].end});
+    const int dim = layer_.dim;
+    for_each_columns<R>(blocks.size(), [&](int column, auto C) {
+      const int block = blocks.begin + column;
       F32 tile[R][C] = {};
-      const E *keys[C], *ahead[C];
-      unroll<C>([&](int c) { keys[c] = keys_[block + c], ahead[c] = values(block + c); });
-      accumulate(tile, q, layer_.padded_dim, keys, kLanes, ahead, layer_.dim);
+      for (int d = 0; d < dim; d += kLanes) {
+        fetcher_.advance(C);
+        const E* keys[C];
+        unroll<C>([&](int c) { keys[c] = keys_of<E>(visit_.heads[block + c]) + d * kLanes; });
+        accumulate(tile, scratch_.q[top] + d, kQueryStride, keys, kLanes, lesser(kLanes, dim - d));
+      }
       unroll<R * C>([&](int i) {
-        store(scratch_.scores[row + i / C] + (block + i % C) * kLanes, tile[i / C][i % C]);
+        F32 scores = tile[i / C][i % C];
+        if constexpr (kScaled<E>)
+          scores = scores * load(key_scales_of(visit_.heads[block + i % C], layer_));
+        store(scratch_.scores[i / C] + (block + i % C) * kLanes, scores);
       });
     });
   }
 
-  // Turns a row's scores into weights, and starts its partial.
-  STRETTO_INLINE void soften(int row, float* partial) {
-    float* scores = scratch_.scores[row];
-    const Range seen = visible_[row];
-    const int from = seen.begin / kLanes * kLanes, to = round_up(seen.end, kLanes);
-    if (attention_.bias.table) {
-      const float* bias = bias_of(row);
-      for (int i = from; i < to; i += kLanes) store(scores + i, load(scores + i) + load(bias + i));
+  // Turns the tile's scores into weights, and starts its partials. All the peaks are found first,
+  // since each is a long chain that the others can overlap.
+  [[gnu::flatten, gnu::noinline]] void soften(int top, int rows) {
+    const int padded_dim = layer_.padded_dim;
+    float peaks[kTileRows];
+    for (int r = 0; r < rows; ++r) {
+      float* scores = scratch_.scores[r];
+      if (attention_.bias.table) add_bias(scores, top + r, seen_[r]);
+      if (seen_[r].size() < kSegmentTokens) hide_unseen(scores, seen_[r]);
+      F32 peak = splat(-kInfinity);
+      for_each_block(seen_[r], [&](int b) { peak = max(peak, load(scores + b * kLanes)); });
+      peaks[r] = max_of(peak);
     }
-    for (int i = from; i < seen.begin; ++i) scores[i] = -kInfinity;
-    for (int i = seen.end; i < to; ++i) scores[i] = -kInfinity;
-    F32 peaks = load(scores + from), mass{};
-    for (int i = from + kLanes; i < to; i += kLanes) peaks = max(peaks, load(scores + i));
-    const float peak = max_of(peaks);
-    for (int i = from; i < to; i += kLanes) {
-      const F32 weights = exp2(load(scores + i) - splat(peak));
-      store(scores + i, weights);
-      mass = mass + weights;
+    for (int r = 0; r < rows; ++r) {
+      float *scores = scratch_.scores[r], *partial = partials_ + r * stride_;
+      const F32 peak = splat(peaks[r]);
+      F32 mass{};
+      for_each_block(seen_[r], [&](int b) {
+        F32 weights = exp2(load(scores + b * kLanes) - peak);
+        mass = mass + weights;
+        if constexpr (kScaled<E>)
+          weights = weights * load(value_scales_of(visit_.heads[b], layer_));
+        store(scores + b * kLanes, weights);
+      });
+      for (int d = 0; d < padded_dim; d += kLanes) store(partial + d, F32{});
+      partial[padded_dim] = peaks[r];
+      partial[padded_dim + 1] = sum_of(mass);
     }
-    for (int d = 0; d < layer_.padded_dim; d += kLanes) store(partial + d, F32{});
-    partial[layer_.padded_dim] = peak;
-    partial[layer_.padded_dim + 1] = sum_of(mass);
   }
 
-  // The row's bias for each position of the segment.
-  STRETTO_INLINE const float* bias_of(int row) const {
+  template <class Body>
+  STRETTO_INLINE static void for_each_block(Range positions, Body body) {
+    if (positions.size() == kSegmentTokens) return unroll<kSegmentBlocks>(body);
+    const Range blocks = blocks_of(positions);
+    for (int b = blocks.begin; b < blocks.end; ++b) body(b);
+  }
+
+  STRETTO_INLINE static void hide_unseen(float* scores, Range seen) {
+    for (int b : {blocks_of(seen).begin, blocks_of(seen).end - 1}) {
+      const I32 at = lane_numbers() + splat(b * kLanes);
+      const I32 visible = (at >= splat(seen.begin)) & (at < splat(seen.end));
+      store(scores + b * kLanes, select(visible, load(scores + b * kLanes), splat(-kInfinity)));
+    }
+  }
+
+  STRETTO_INLINE void add_bias(float* scores, int row, Range seen) const {
     const int reach = attention_.bias.reach, side = reach + kSegmentTokens;
-    const int head = queries_.first_head + row % queries_.heads;
-    const int distance = start_ - (queries_.position + row / queries_.heads);
-    return attention_.bias.table + size_t(head) * (2 * side + 1) + side +
-           within(distance, -side, reach);
+    const int distance = visit_.segment * kSegmentTokens - item_.queries[row].position;
+    const float* bias = attention_.bias.table +
+                        size_t(head_number(attention_, item_, row)) * (2 * side + 1) + side +
+                        within(distance, -side, reach);
+    for (int i = seen.begin / kLanes * kLanes; i < seen.end; i += kLanes)
+      store(scores + i, load(scores + i) + load(bias + i));
   }
 
   // Adds the values at some positions of the segment, by their weights.
   template <int R>
-  [[gnu::flatten, gnu::noinline]] void weigh(int row, Range positions, float* partials) {
-    for_each_columns<R>(layer_.padded_dim / kLanes, [&](int column, auto C) {
-      float* sums = partials + row * stride_ + column * kLanes;
+  [[gnu::flatten, gnu::noinline]] void weigh(int row, Range positions) {
+    const int padded_dim = layer_.padded_dim, stride = stride_;
+    for_each_columns<R>(padded_dim / kLanes, [&](int column, auto C) {
+      float* sums = partials_ + row * stride + column * kLanes;
       F32 tile[R][C];
       unroll<R * C>(
-          [&](int i) { tile[i / C][i % C] = load(sums + i / C * stride_ + i % C * kLanes); });
+          [&](int i) { tile[i / C][i % C] = load(sums + i / C * stride + i % C * kLanes); });
       for (int at = positions.begin, stop; at < positions.end; at = stop) {
+        fetcher_.advance(C);
         const int block = at / kLanes;
         stop = lesser(positions.end, (block + 1) * kLanes);
-        const E *columns[C], *ahead[C];
-        unroll<C>([&](int c) {
-          columns[c] = values(block) + at % kLanes * layer_.padded_dim + (column + c) * kLanes;
-          ahead[c] = keys_[kSegmentBlocks + block] + (column + c) * kLanes * kLanes;
-        });
-        accumulate(tile, scratch_.scores[row] + at, kSegmentTokens, columns, layer_.padded_dim,
-                   ahead, stop - at);
+        const E* values = values_of<E>(visit_.heads[block], layer_) + at % kLanes * padded_dim;
+        const E* columns[C];
+        unroll<C>([&](int c) { columns[c] = values + (column + c) * kLanes; });
+        accumulate(tile, scratch_.scores[row] + at, kSegmentTokens, columns, padded_dim, stop - at);
       }
       unroll<R * C>(
-          [&](int i) { store(sums + i / C * stride_ + i % C * kLanes, tile[i / C][i % C]); });
+          [&](int i) { store(sums + i / C * stride + i % C * kLanes, tile[i / C][i % C]); });
     });
+  }
+
+  [[gnu::flatten, gnu::noinline]] void merge_tile(int top, int rows) {
+    for (int r = 0; r < rows; ++r)
+      merge(total(top + r), partials_ + r * stride_, layer_.padded_dim);
   }
 
   const Attention& attention_;
   const PagedLayer layer_;
-  const Queries queries_;
+  const Queries item_;
   Scratch& scratch_;
-  const int rows_, stride_;
-  int start_ = 0;
-  Range visible_[kMostAttentionRows];  // the positions of the segment that each row sees
-  const E* keys_[2 * kSegmentBlocks];  // of this segment, and of the next to fetch ahead
+  const int stride_;  // between partials
+  Visit visit_ = {};
+  Fetcher fetcher_;
+  // The tile in hand.
+  Range seen_[kTileRows];
+  float* partials_ = nullptr;
 };
 
-STRETTO_INLINE void merge(float* total, const float* next, int padded_dim) {
-  const float peak = total[padded_dim], next_peak = next[padded_dim];
-  const float lower = exp2(splat(-__builtin_fabsf(peak - next_peak))).part[0][0];
-  const float kept = peak < next_peak ? lower : 1, added = peak < next_peak ? 1 : lower;
-  for (int d = 0; d < padded_dim; d += kLanes)
-    store(total + d, fma(load(next + d), splat(added), load(total + d) * splat(kept)));
-  total[padded_dim] = peak < next_peak ? next_peak : peak;
-  total[padded_dim + 1] = total[padded_dim + 1] * kept + next[padded_dim + 1] * added;
-}
-
-STRETTO_INLINE void finish_rows(const Attention& attention, const Queries& queries,
-                                const float* total) {
-  const int dim = attention.layer.dim, padded_dim = attention.layer.padded_dim;
-  for (int token = 0; token < queries.tokens; ++token) {
-    for (int head = 0; head < queries.heads; ++head, total += partial_floats(padded_dim)) {
-      float* out = attention.out[queries.row + token] + (queries.first_head + head) * dim;
-      const F32 inverse = splat(1 / total[padded_dim + 1]);
-      for (int d = 0; d < dim; d += kLanes) store(out + d, load(total + d) * inverse, dim - d);
-    }
-  }
-}
-
 template <class E>
-[[gnu::flatten]] void attend(const Attention& attention, const Queries& queries, void* memory) {
-  auto& scratch = *static_cast<typename Attender<E>::Scratch*>(memory);
-  auto& [total, next] = scratch.partials;
+[[gnu::flatten]] void attend(const Attention& attention, const Queries& item, const Queries& next,
+                             void* scratch) {
+  Attender<E>(attention, item, *static_cast<typename Attender<E>::Scratch*>(scratch)).run(next);
+}
+
+[[gnu::flatten]] inline void merge_segments(const Attention& attention, const Queries& item,
+                                            void* scratch) {
   const int padded_dim = attention.layer.padded_dim, stride = partial_floats(padded_dim);
-  Attender<E> attender(attention, queries, scratch);
-  const int end = attender.end(queries.tokens - 1);
-  int segment = attender.begin(0) / kSegmentTokens;
-  for (int begun = attender.segment(segment, total).end; ++segment * kSegmentTokens < end;) {
-    const Range rows = attender.segment(segment, next);
-    for (int r = rows.begin; r < rows.end; ++r) {
-      if (r < begun)
-        merge(total + r * stride, next + r * stride, padded_dim);
-      else
-        std::memcpy(total + r * stride, next + r * stride, stride * sizeof(float));
-    }
-    begun = rows.end;
-  }
-  finish_rows(attention, queries, total);
-}
-
-template <class E>
-[[gnu::flatten]] void attend_segment(const Attention& attention, const Queries& queries,
-                                     int segment, float* partials, void* memory) {
-  Attender<E>(attention, queries, *static_cast<typename Attender<E>::Scratch*>(memory))
-      .segment(segment, partials);
-}
-
-[[gnu::flatten]] inline void merge_segments(const Attention& attention, const Queries& queries,
-                                            int segments, float* partials) {
-  const int padded_dim = attention.layer.padded_dim;
-  const size_t stride = partial_floats(padded_dim);
-  for (int s = 1; s < segments; ++s)
-    for (int r = 0; r < queries.heads; ++r)
-      merge(partials + r * stride, partials + (s * queries.heads + r) * stride, padded_dim);
-  finish_rows(attention, queries, partials);
+  float* totals = static_cast<float*>(scratch);
+  for (int r = 0; r < item.count; ++r) clear(totals + r * stride, padded_dim);
+  const float* partial = item.partials;
+  for (int segment = item.first_segment; segment < item.end_segment; ++segment)
+    for (int r = 0; r < item.count; ++r, partial += stride)
+      if (!seen_by(item.queries[r], segment).empty())
+        merge(totals + r * stride, partial, padded_dim);
+  for (int r = 0; r < item.count; ++r) finish(attention, item, r, totals + r * stride);
 }
 
 }  // namespace stretto::STRETTO_ISA

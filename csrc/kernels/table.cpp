@@ -22,7 +22,7 @@ constexpr FormatKernels kFormat = {sizeof(typename F::Block),
                                    multiply<F>};
 
 template <class E>
-constexpr CacheKernels kCache = {store_position<E>, attend<E>, attend_segment<E>, merge_segments};
+constexpr CacheKernels kCache = {store_position<E>, attend<E>, merge_segments};
 
 extern constexpr Kernels kKernels = {
     .formats =
@@ -35,7 +35,7 @@ extern constexpr Kernels kKernels = {
             kFormat<CodeFormat<6>>,
             kFormat<CodeFormat<4>>,
         },
-    .caches = {kCache<float>, kCache<uint16_t>},  // in the order of `CacheType`
+    .caches = {kCache<float>, kCache<uint16_t>, kCache<int8_t>},  // as in `CacheType`
     .q8_low_rank = {narrow<int8_t>, apply_low_rank<int8_t>},
     .f16_low_rank = {narrow<uint16_t>, apply_low_rank<uint16_t>},
     .f32_low_rank = {narrow<float>, apply_low_rank<float>},

@@ -7,17 +7,18 @@ namespace stretto::STRETTO_ISA {
 
 constexpr int kTileSpare = 2;  // registers
 
-// tile[r][c] += a[r][i] * b[c][i], for each i in order. It fetches `ahead[c]` at the same pace.
+// tile[r][c] += a[r][i] * b[c][i], for each i in order. If `ahead` is given, it fetches each
+// `ahead[c]` at the same pace.
 template <int R, int C, class E>
 STRETTO_INLINE void accumulate(F32 (&tile)[R][C], const float* a, size_t a_stride,
-                               const E* const (&b)[C], size_t b_stride, const E* const (&ahead)[C],
-                               int depth) {
+                               const E* const (&b)[C], size_t b_stride, int depth,
+                               const E* const* ahead = nullptr) {
 #pragma GCC unroll 2
   for (int i = 0; i < depth; ++i) {
     F32 columns[C];
     unroll<C>([&](int c) {
       columns[c] = load(b[c] + i * b_stride);
-      __builtin_prefetch(ahead[c] + i * kLanes, 0, 2);
+      if (ahead) __builtin_prefetch(ahead[c] + i * kLanes, 0, 2);
     });
     unroll<R>([&](int r) {
       const F32 x = splat(a[r * a_stride + i]);

@@ -33,9 +33,10 @@ STRETTO_INLINE void store_halves(uint16_t* to, Floats values) {
                       _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+// Left to itself, gcc widens the bytes one at a time.
 STRETTO_INLINE Floats load_bytes(const int8_t* from) {
-  return __builtin_convertvector(__builtin_convertvector(read<Vector<int8_t, kWidth>>(from), Ints),
-                                 Floats);
+  const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+  return __builtin_convertvector(Ints(_mm512_cvtepi8_epi32(bytes)), Floats);
 }
 
 STRETTO_INLINE void store_bytes(int8_t* to, Ints values) {

@@ -150,16 +150,32 @@ STRETTO_INLINE F32 exp2(const F32& x) {
   return select(x < splat(-100.0f), F32{}, power * as_floats(as_bits(shifted) << 23));
 }
 
+STRETTO_INLINE I32 lane_numbers() {
+  static constexpr int32_t kNumbers[kLanes] = {0, 1, 2,  3,  4,  5,  6,  7,
+                                               8, 9, 10, 11, 12, 13, 14, 15};
+  return load(kNumbers);
+}
+
+// Exchanges each lane i with lane i ^ Distance.
+template <int Distance, class Register>
+STRETTO_INLINE Register swap_lanes(Register lanes) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) {
+    return __builtin_shufflevector(lanes, lanes, (I ^ Distance)...);
+  }(std::make_integer_sequence<int, kWidth>{});
+}
+template <int Distance>
+STRETTO_INLINE F32 swap_lanes(const F32& x) {
+  return from_parts<Floats>(
+      [&](int lane) { return swap_lanes<Distance % kWidth>(x.part[(lane ^ Distance) / kWidth]); });
+}
+
 // Joins lane i with lane i + 8, then i + 4, and so on, all within one register.
 template <int Distance, class Register, class Join>
 STRETTO_INLINE auto fold(Register lanes, Join join) {
   if constexpr (Distance == 0) {
     return lanes[0];
   } else {
-    const Register others = [&]<int... I>(std::integer_sequence<int, I...>) {
-      return __builtin_shufflevector(lanes, lanes, (I ^ Distance)...);
-    }(std::make_integer_sequence<int, kWidth>{});
-    return fold<Distance / 2>(join(lanes, others), join);
+    return fold<Distance / 2>(join(lanes, swap_lanes<Distance>(lanes)), join);
   }
 }
 template <class Register, class Join>

@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 from stretto.errors import ConfigError
 
 Quantization = Literal["q8", "q4"]
-KVCacheDtype = Literal["f16", "f32"]
+KVCacheDtype = Literal["f16", "f32", "q8"]
 PolicyName = Literal["max-utilization", "no-evict"]
 Device = Literal["auto", "cpu", "torch"]
 LoRAFolders = Mapping[str, str | os.PathLike[str]] | Sequence[str]

@@ -12,8 +12,8 @@ from stretto.backends.state import BLOCK_TOKENS, Cross, Paged, StateGroup, group
 from stretto.backends.weights import DistanceBias
 from tests.backends.harness import array_for, assert_close, assert_same_bits, normal, ruin, run
 
-every_dtype = pytest.mark.parametrize("dtype", ["f16", "f32"])
-BLOCKS = 200
+every_dtype = pytest.mark.parametrize("dtype", ["f16", "f32", "q8"])
+BLOCKS = 400
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,7 @@ def test_a_token_never_sees_a_later_one(native, dtype, poison, position):
     assert_same_bits(Layer(native, heads, dtype).attend([sequence])[:position], clean[:position])
 
 
-@every_dtype
+@pytest.mark.parametrize("dtype", ["f16", "f32"])
 @pytest.mark.parametrize("loudest", [0, 127, 128, 299])
 def test_a_score_far_above_the_rest_takes_all_the_weight(native, dtype, loudest):
     sequence = normal(300, 3).astype(np.float16).astype(np.float32)
@@ -169,6 +169,36 @@ def test_an_f16_cache_rounds_to_nearest_and_never_overflows(native, reference):
     for backend in (native, reference):
         (got,) = Layer(backend, Heads(1, 1, len(values)), "f16").attend([token])
         np.testing.assert_array_equal(got, values.clip(-65504, 65504).astype(np.float16))
+
+
+def test_a_q8_cache_takes_about_half_the_bytes(backend):
+    group = StateGroup(Paged(3, 64), (0, 1))
+    f16, q8 = (backend.block_store(group, dtype, 2**20).block_bytes for dtype in ("f16", "q8"))
+    assert q8 / f16 == 17 / 32
+
+
+@pytest.mark.parametrize("size", [0, 1e-20, 1, 1e30])
+def test_a_q8_cache_keeps_each_head_within_half_a_step(backend, size):
+    heads = Heads(2, 1, 24)
+    (token,) = heads.sequences(1)
+    values = token[0, 96:].reshape(2, 24)
+    values[0] *= size
+    got = Layer(backend, heads, "q8").attend([token]).reshape(2, 24)
+    steps = np.abs(values).max(axis=1, keepdims=True) / 127
+    assert (np.abs(got - values) <= steps * 0.5001).all()
+
+
+@pytest.mark.parametrize("dim", [64, 96, 128])
+def test_an_outlying_key_channel_does_not_drown_the_others_in_q8(backend, dim):
+    heads = Heads(1, 1, dim)
+    (sequence,) = heads.sequences(100)
+    keys = sequence[:, dim : 2 * dim]
+    keys[:, 5] += 100
+    wanted, got = (Layer(backend, heads, dtype).attend([sequence]) for dtype in ("f32", "q8"))
+    steps = np.abs(keys).max(axis=1, keepdims=True) / 127
+    keys[:] = np.round(keys / steps) * steps
+    unmixed = Layer(backend, heads, "f32").attend([sequence])
+    assert np.linalg.norm(got - wanted) < np.linalg.norm(unmixed - wanted) / 3
 
 
 def test_each_layer_keeps_its_own_state_in_its_own_group(native, reference):
@@ -241,6 +271,58 @@ def test_windows_and_biases_give_the_same_bits_in_any_steps(native, single, head
     assert np.isfinite(wanted).all()
     for backend, sizes in [(native, [1]), (native, [127, 2]), (single, [1, 2, 3, 5, 16, 49])]:
         assert_same_bits(attend(backend, sequences, sizes), wanted)
+
+
+# Each sequence follows an earlier one for some positions, has so many in all, and gives its last
+# few to the step. There are two prefixes, one within the other, a third apart, and a stranger.
+FORKS = [
+    (None, 0, 400, 1),
+    (None, 0, 270, 1),
+    (0, 384, 385, 1),
+    (0, 384, 390, 3),
+    (0, 256, 300, 1),
+    (1, 256, 257, 1),
+    (4, 288, 386, 4),
+    (0, 128, 200, 40),
+    (0, 240, 258, 4),
+    (None, 0, 140, 2),
+    (1, 128, 129, 1),
+    *((0, 256, 257 + extra, 1) for extra in range(14)),
+]
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype", "window", "reach"),
+    [
+        (Heads(2, 3, 24), "f16", None, None),
+        (Heads(1, 4, 32), "q8", None, None),
+        (Heads(1, 50, 2), "f32", None, 20),
+        (Heads(2, 1, 7), "f16", 130, None),
+        (Heads(1, 3, 16), "q8", 260, 150),
+    ],
+    ids=str,
+)
+def test_sharing_prefixes_in_a_step_changes_no_bit(native, single, heads, dtype, window, reach):
+    sequences = heads.sequences(*(length for _, _, length, _ in FORKS))
+    for sequence, (parent, shared, _, _) in zip(sequences, FORKS, strict=True):
+        sequence[:shared] = sequences[parent or 0][:shared]
+    starts = [length - count for _, _, length, count in FORKS]
+    wanted = [
+        Layer(single, heads, dtype, window, reach).attend([sequence])[start:]
+        for sequence, start in zip(sequences, starts, strict=True)
+    ]
+    for backend in (native, single):
+        layer, tables = Layer(backend, heads, dtype, window, reach), []
+        for sequence, start, (parent, shared, _, _) in zip(sequences, starts, FORKS, strict=True):
+            borrowed = tables[parent][: shared // BLOCK_TOKENS] if shared else []
+            tables.append(borrowed + layer.table_for(sequence[shared:]))
+            if shared < start:
+                layer.step([sequence[shared:start]], [shared], tables[-1:])
+        for table, start in zip(tables, starts, strict=True):
+            gone = max(0, start + 1 - (window or 2**30)) // BLOCK_TOKENS
+            table[:gone] = [-1] * gone
+        pieces = [sequence[start:] for sequence, start in zip(sequences, starts, strict=True)]
+        assert_same_bits(np.concatenate(layer.step(pieces, starts, tables)), np.concatenate(wanted))
 
 
 @every_dtype
@@ -336,5 +418,7 @@ def test_cross_attention_matches_the_reference_at_any_position(
     got = ours.attend(q, inputs, 50)
     assert_close(got, theirs.attend(q, inputs, 50))
     assert_same_bits(alone.attend(q[::50], inputs, 1, start=3), got[::50])
+    twins = ours.attend(q[[0, 1, 300, 301, 350, 351, 302, 303]], [6, 5, 6, 5], 2)
+    assert_same_bits(twins, got[[0, 1, 300, 301, 350, 351, 302, 303]])
     for row, index in zip(range(49, len(q), 50), inputs, strict=True):
         assert_same_bits(ours.attend(q[row, None], [index], 1, start=1000), got[row, None])

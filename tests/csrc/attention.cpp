@@ -1,11 +1,14 @@
 // Checks each kind of attention against its equation in double precision, however a sequence is
 // cut.
+#include <utility>
+
 #include "harness.h"
 
 namespace stretto::checks {
 namespace {
 
-constexpr const char* kCacheNames[kCacheTypes] = {"f32", "f16"};
+constexpr const char* kCacheNames[kCacheTypes] = {"f32", "f16", "q8"};
+constexpr CacheType kTypes[] = {CacheType::f32, CacheType::f16, CacheType::q8};
 
 struct AttentionShape {
   int kv_heads, group, dim, length;
@@ -23,6 +26,12 @@ constexpr AttentionShape kWindowsAndBiases[] = {
 };
 constexpr AttentionShape kEncoders[] = {
     {1, 1, 3, 1}, {2, 2, 17, 16, kNoWindow, 20}, {2, 1, 4, 270, kNoWindow, 3}};
+
+Array rows_at(const Array& array, const std::vector<int32_t>& rows) {
+  Array picked{int(rows.size()), array.width};
+  for (int i = 0; i < picked.rows; ++i) std::copy_n(array[rows[i]], array.width, picked[i]);
+  return picked;
+}
 
 class AttentionCase {
  public:
@@ -53,6 +62,27 @@ class AttentionCase {
       std::copy(piece.values.begin(), piece.values.end(), out[start]);
     }
     return out;
+  }
+
+  // The tokens at these positions once more, in one step, as sequences that share their blocks.
+  Array branch(const std::shared_ptr<Device>& device, const std::vector<int32_t>& positions) const {
+    std::vector<int32_t> table;
+    const auto store = ruined_store(table);
+    const auto emit = [&](Program& p, View to, auto& in) {
+      instructions::attention(p, to, in[0], in[1], in[2], 0, 1, scale_, bias_);
+    };
+    run(device, {q_, k_, v_}, q_.width, emit,
+        {std::vector<int32_t>(shape_.length), {0}, {shape_.length}, {{table}}}, {store});
+    const size_t count = positions.size();
+    Batch batch = {std::vector<int32_t>(count), positions, std::vector<int32_t>(count, 1), {}};
+    int spare = table[0];
+    for (int position : positions) {
+      batch.tables.push_back({table});
+      store->copy(table[position / kLanes], ++spare);
+      batch.tables.back()[0][position / kLanes] = spare;
+    }
+    return run(device, {rows_at(q_, positions), rows_at(k_, positions), rows_at(v_, positions)},
+               q_.width, emit, batch, {store});
   }
 
   // Two copies of the sequence, whose results must agree.
@@ -88,7 +118,7 @@ class AttentionCase {
   }
 
   void expect_right(const Array& out, bool causal) const {
-    const Array keys = as_stored(k_), values = as_stored(v_);
+    const Array keys = as_stored(k_, mixed_run(shape_.dim)), values = as_stored(v_, 1);
     const int dim = shape_.dim;
     for (int row = 0; row < out.rows; ++row) {
       for (int head = 0; head < shape_.kv_heads * shape_.group; ++head) {
@@ -127,9 +157,26 @@ class AttentionCase {
                      : bias_[head * (2 * reach + 1) + reach + std::clamp(distance, -reach, reach)];
   }
 
-  Array as_stored(Array array) const {
+  // Multiplies each run by a Hadamard matrix. Doing it twice multiplies by the run.
+  static void mix(Floats& x, size_t run) {
+    for (size_t apart = 1; apart < run; apart *= 2)
+      for (size_t i = 0; i < x.size(); ++i)
+        if (!(i & apart)) x[i + apart] = std::exchange(x[i], x[i] + x[i + apart]) - x[i + apart];
+  }
+
+  Array as_stored(Array array, int run) const {
     if (type_ == CacheType::f16)
       for (float& value : array.values) value = round_to_f16(value);
+    if (type_ != CacheType::q8) return array;
+    mix(array.values, run);
+    for (size_t at = 0; at < array.values.size(); at += shape_.dim) {
+      const auto head = std::span(array.values).subspan(at, shape_.dim);
+      float peak = 0;
+      for (float value : head) peak = std::max(peak, std::abs(value));
+      const float scale = peak / 127;
+      for (float& value : head) value = std::nearbyint(value / scale) * scale / float(run);
+    }
+    mix(array.values, run);
     return array;
   }
 
@@ -150,6 +197,10 @@ void check_causal(Subject& subject, AttentionShape shape, CacheType type, Random
   expect_same_bits(attention.attend(subject.alone, {1, 2, 3, 4, 5, 6, 7, 30}), whole, "chunks");
   // Single tokens on several threads are split by segment.
   expect_same_bits(attention.attend(subject.shared, {126, 1, 1, 1, 1}), whole, "decoding");
+  const int last = shape.length - 1;
+  const std::vector<int32_t> positions = {last, last / 2, last - 1, 0, last, last - 2};
+  expect_same_bits(attention.branch(subject.shared, positions), rows_at(whole, positions),
+                   "a shared prefix");
 }
 
 void check_encoder(Subject& subject, AttentionShape shape, Random& random) {
@@ -161,7 +212,7 @@ void check_encoder(Subject& subject, AttentionShape shape, Random& random) {
   expect_same_bits(encoder.encode(subject.alone), encoded, "one thread");
 
   shape.reach = -1;
-  for (CacheType type : {CacheType::f16, CacheType::f32}) {
+  for (CacheType type : kTypes) {
     const AttentionCase decoder(shape, type, random);
     const Array out = decoder.cross(subject.alone, lesser(7, shape.length));
     decoder.expect_right(out, false);
@@ -174,7 +225,7 @@ void check_encoder(Subject& subject, AttentionShape shape, Random& random) {
 
 void check_attention(Subject& subject) {
   Random random;
-  for (CacheType type : {CacheType::f16, CacheType::f32}) {
+  for (CacheType type : kTypes) {
     for (const AttentionShape& shape : kAttentions) check_causal(subject, shape, type, random);
     for (const AttentionShape& shape : kWindowsAndBiases)
       check_causal(subject, shape, type, random);

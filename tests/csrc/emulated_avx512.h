@@ -46,6 +46,11 @@ using Words = uint32_t __attribute__((vector_size(64)));
   return __m256i(halves);
 }
 
+[[gnu::noinline]] inline __m512i widen_bytes(__m128i bytes) {
+  using Bytes = int8_t __attribute__((vector_size(16)));
+  return __m512i(__builtin_convertvector(Bytes(bytes), Words));
+}
+
 inline float flushed(float x) { return std::fabs(x) < 0x1p-126f ? std::copysign(0.0f, x) : x; }
 
 // The odd pair is added first, each sum is rounded, and subnormal numbers count as zero.
@@ -71,6 +76,7 @@ template <auto Intrinsic, class... Arguments>
 #undef _mm512_fmadd_ps
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
+#undef _mm512_cvtepi8_epi32
 #undef _mm512_dpbf16_ps
 #undef _mm512_dpbusd_epi32
 #undef _mm512_maddubs_epi16
@@ -78,6 +84,7 @@ template <auto Intrinsic, class... Arguments>
 #define _mm512_fmadd_ps emulated::fmadd
 #define _mm512_cvtph_ps emulated::widen_halves
 #define _mm512_cvtps_ph emulated::round_to_halves
+#define _mm512_cvtepi8_epi32 emulated::widen_bytes
 #define _mm512_dpbf16_ps emulated::dot_bf16
 #define _mm512_dpbusd_epi32 emulated::outlined<simde_mm512_dpbusd_epi32>
 #define _mm512_maddubs_epi16 emulated::outlined<simde_mm512_maddubs_epi16>

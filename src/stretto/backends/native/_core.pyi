@@ -54,6 +54,7 @@ class Store:
 class CacheType(enum.Enum):
     f32 = 0
     f16 = 1
+    q8 = 2
 
 class BlockStore(Store):
     def __init__(

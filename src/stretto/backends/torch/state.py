@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from stretto.backends.state import BLOCK_TOKENS, Cross, Paged, Recurrent, StateGroup
+from stretto.backends.torch import cache_codes
 from stretto.config import KVCacheDtype
 
-_DTYPES = {"f16": torch.float16, "f32": torch.float32}
+_DTYPES = {"f16": torch.float16, "f32": torch.float32, "q8": torch.int8}
 _MOST_SEQUENCES = 2**20
 
 
@@ -33,7 +34,9 @@ class TorchStore:
 
     def _block(self, block: int) -> Tensor:
         if block not in self._blocks:
-            self._blocks[block] = torch.full(self._shape, torch.nan, dtype=self._dtype)
+            # Bytes of all ones are NaN in every float type, and so in a scale too.
+            ones = torch.full((self.block_bytes,), -1, dtype=torch.int8)
+            self._blocks[block] = ones.view(self._dtype).view(self._shape)
         return self._blocks[block]
 
 
@@ -41,21 +44,28 @@ class TorchBlockStore(TorchStore):
     def __init__(
         self, group: StateGroup, spec: Paged | Cross, dtype: KVCacheDtype, most_bytes: int
     ) -> None:
-        super().__init__(group, (BLOCK_TOKENS, 2, spec.heads, spec.dim), _DTYPES[dtype], most_bytes)
+        self._coded = dtype == "q8"
+        width = spec.dim + cache_codes.SCALE_BYTES * self._coded
+        super().__init__(group, (BLOCK_TOKENS, 2, spec.heads, width), _DTYPES[dtype], most_bytes)
         self.heads, self.dim = spec.heads, spec.dim
         self.window = spec.window if isinstance(spec, Paged) else None
 
     def write(self, layer: int, table: list[int], start: int, k: Tensor, v: Tensor) -> None:
-        limit = torch.finfo(self._dtype).max
-        entries = torch.stack((k, v), dim=1).reshape(len(k), 2, self.heads, self.dim)
-        for position, entry in enumerate(entries.clamp(-limit, limit), start):
+        k, v = (x.reshape(len(x), self.heads, self.dim) for x in (k, v))
+        if self._coded:
+            entries = cache_codes.encode(k, v)
+        else:
+            limit = torch.finfo(self._dtype).max
+            entries = torch.stack((k, v), dim=1).clamp(-limit, limit)
+        for position, entry in enumerate(entries, start):
             self._block(table[position // BLOCK_TOKENS])[layer, position % BLOCK_TOKENS] = entry
 
     def read(self, layer: int, table: list[int], start: int, end: int) -> tuple[Tensor, ...]:
         """The keys and the values, each `[positions, heads, dim]`."""
         used = table[start // BLOCK_TOKENS : -(-end // BLOCK_TOKENS)]
         entries = torch.cat([self._block(block)[layer] for block in used])
-        return entries[start % BLOCK_TOKENS :][: end - start].float().unbind(1)
+        entries = entries[start % BLOCK_TOKENS :][: end - start]
+        return cache_codes.decode(entries) if self._coded else entries.float().unbind(1)
 
 
 class TorchSlotStore(TorchStore):
