@@ -33,13 +33,12 @@ def test_streams_are_served_before_any_prompt_however_urgent():
 
 
 def test_prompts_shrink_beside_a_stream_when_steps_are_slow():
-    sim = Simulation()
-    sim.budget.observe(512, 1.2)
+    sim = Simulation(step_s=1.2)
     sim.add("stream", [1] * 300, max_tokens=2)
     assert sim.step() == [("stream", 0, 300)]
     sim.add("prompt", [2] * 400)
-    assert sim.step() == [("stream", 300, 301), ("prompt", 0, 63)]
-    assert sim.step() == [("prompt", 63, 400)]
+    assert sim.step() == [("stream", 300, 301), ("prompt", 0, 64)]
+    assert sim.step() == [("prompt", 64, 400)]
 
 
 def test_requests_start_by_priority_and_then_by_arrival():

@@ -81,6 +81,7 @@ class Simulation:
         *,
         policy: str = "max-utilization",
         budget: int = 512,
+        step_s: float = 1e-6,  # of 512 tokens
         max_running: int = 16,
         state: tuple[StateSpec, ...] = (),
         block_bytes: tuple[int, ...] = (),
@@ -109,6 +110,7 @@ class Simulation:
         }
         self.loads: list[str] = []
         self.budget = TokenBudget(budget)
+        self.budget.observe([(0, 512)], step_s)
         self.scheduler = Scheduler(self.cache, POLICIES[policy], self.budget, max_running)
         self.roster = self.scheduler.roster
         self.in_flight: deque[Launched] = deque()

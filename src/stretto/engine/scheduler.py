@@ -51,8 +51,8 @@ class Scheduler:
         """Puts the next step's sequences in flight. An empty plan needs no landing."""
         running, admission = self.roster.running, self._admission
         stalled = [s for s in running.copy() if s in running and not admission.make_room(s)]
-        budget = self._budget.tokens(sum(s.status is _DECODE for s in running))
-        lent = admission.admit(budget) if self.roster.waiting and not stalled else {}
+        lent = admission.admit(self._tokens()) if self.roster.waiting and not stalled else {}
+        budget = self._tokens()  # a prompt that has just started may be deep in a cached prefix
         plan: Plan = []
         for sequence in sorted(running, key=lambda s: (s.status is not _DECODE, urgency(s, lent))):
             tokens = min(sequence.gap, budget)
@@ -78,6 +78,15 @@ class Scheduler:
             sequence.in_flight -= 1
             self.roster.settle(sequence)
         return updates
+
+    def _tokens(self) -> int:
+        streams, depth = [], 0
+        for sequence in self.roster.running:
+            if sequence.status is _DECODE:
+                streams.append(sequence.holding.planned)
+            else:
+                depth = max(depth, sequence.holding.planned)
+        return self._budget.tokens(streams, depth)
 
     def _put_in_flight(self, sequence: Sequence, end: int) -> Span:
         start = sequence.planned

@@ -124,8 +124,8 @@ class GenerateStage:
         if self._refusals:
             updates, self._refusals = self._refusals + updates, []
         self._steps += 1
-        tokens = sum(span.sequence.work(span.start, span.end) for span in step.plan)
-        self._budget.observe(tokens, launch_s + self._account(start_s, compute_s))
+        chunks = ((start, sequence.work(start, end)) for sequence, start, end, _ in step.plan)
+        self._budget.observe(chunks, launch_s + self._account(start_s, compute_s))
         return StepResult(updates, time.monotonic())
 
     def pause(self, request_id: str) -> None:
