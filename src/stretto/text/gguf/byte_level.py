@@ -31,7 +31,7 @@ def read_split(fields: Fields) -> Split:
 
 
 def build_byte_level(fields: Fields, vocabulary: Vocabulary, split: Split) -> tokenizers.Tokenizer:
-    merges = _read_merges(fields, vocabulary.ids)
+    merges = _read_merges(fields, vocabulary)
     backend = tokenizers.Tokenizer(
         models.BPE(vocabulary.ids, merges, ignore_merges=split.keeps_known_words)
     )
@@ -46,12 +46,12 @@ def build_byte_level(fields: Fields, vocabulary: Vocabulary, split: Split) -> to
     return backend
 
 
-def _read_merges(fields: Fields, ids: dict[str, int]) -> list[tuple[str, str]]:
-    merges = []
+def _read_merges(fields: Fields, vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    tokens, ids, merges = vocabulary.tokens, vocabulary.ids, []
     for merge in dict.fromkeys(fields.values("merges", str)):  # a repeat keeps its first rank
         left, _, right = merge.partition(" ")
         if left in ids and right in ids:  # any other can never apply
             if left + right not in ids:
                 raise fields.error("merges", f"has {merge!r:.60}, which makes no token")
-            merges.append((left, right))
+            merges.append((tokens[ids[left]], tokens[ids[right]]))  # shared, to save memory
     return merges

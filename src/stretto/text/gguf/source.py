@@ -48,7 +48,7 @@ class GGUFText:
                     "(SentencePiece)",
                     "run the model from its safetensors folder",
                 )
-        _add_tokens(backend, vocabulary, str(self.metadata.get("general.name")))
+        _add_tokens(backend, vocabulary, self._is_phi3)
         before = _frame(fields, vocabulary, "bos", adds_bos)
         conventions = Conventions(
             before=before,
@@ -77,7 +77,7 @@ class GGUFText:
         return {name: source for name, source in sources.items() if source}
 
     def digest(self) -> bytes:
-        digest = hashlib.sha256()
+        digest = hashlib.sha256(bytes([self._is_phi3]))
         for key in sorted(key for key in self.metadata if key.startswith("tokenizer.ggml.")):
             value = self.metadata[key]
             digest.update(
@@ -85,10 +85,14 @@ class GGUFText:
             )
         return digest.digest()
 
+    @property
+    def _is_phi3(self) -> bool:
+        """Its added tokens swallow the spaces after them. GGUF has no field for that."""
+        name = str(self.metadata.get("general.name")).lower()
+        return "phi-3" in name or "phi3" in name
 
-def _add_tokens(backend: tokenizers.Tokenizer, vocabulary: Vocabulary, model_name: str) -> None:
-    # GGUF has no field for a token that swallows the spaces after it: llama.cpp goes by the name.
-    is_phi3 = any(name in model_name.lower() for name in ("phi-3", "phi3"))
+
+def _add_tokens(backend: tokenizers.Tokenizer, vocabulary: Vocabulary, is_phi3: bool) -> None:
     added = []
     for token_id in vocabulary.of_kind(Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED):
         text = vocabulary.tokens[token_id]

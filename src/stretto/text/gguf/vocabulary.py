@@ -96,5 +96,6 @@ def _index(tokens: list[str], fields: Fields) -> dict[str, int]:
     ids = {text: i for i, text in enumerate(tokens)}
     if len(ids) < len(tokens):
         first, text = next((i, text) for i, text in enumerate(tokens) if ids[text] != i)
-        raise fields.error("tokens", f"has {text!r:.60} twice, as {first} and {ids[text]}")
+        cause = " (or they are not UTF-8)" if "\ufffd" in text else ""
+        raise fields.error("tokens", f"has {text!r:.60} twice, as {first} and {ids[text]}{cause}")
     return ids
