@@ -35,7 +35,9 @@ def build_byte_level(fields: Fields, vocabulary: Vocabulary, split: Split) -> to
     backend = tokenizers.Tokenizer(
         models.BPE(vocabulary.ids, merges, ignore_merges=split.keeps_known_words)
     )
-    steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in split.patterns]
+    steps: list[pre_tokenizers.PreTokenizer] = [
+        pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in split.patterns
+    ]
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
     # A byte that has no token is dropped, and nothing merges across the place where it was.
     if absent := sorted(set(pre_tokenizers.ByteLevel.alphabet()).difference(vocabulary.ids)):

@@ -5,6 +5,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import tokenizers
 from tokenizers import NormalizedString, Regex, decoders, models, normalizers, pre_tokenizers
@@ -30,7 +31,7 @@ def build_sentencepiece(fields: Fields, vocabulary: Vocabulary) -> tokenizers.To
     merger = pre_tokenizers.PreTokenizer.custom(_Merger(vocabulary.ids, scores))
     backend.pre_tokenizer = pre_tokenizers.Sequence([_word_splitter(vocabulary.tokens), merger])
 
-    escapes = [normalizers.Replace(" ", _SPACE)]
+    escapes: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
     spelling = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if fields.value("add_space_prefix", bool, True):  # to the text, and after each added token
         escapes.append(normalizers.Prepend(_SPACE))
@@ -93,8 +94,8 @@ class _Merger:
         return [0, *filter(None, end_of)]
 
 
-def _cut(word: NormalizedString, bounds: list[int]) -> list[NormalizedString]:
-    """A slice costs as much as its offset, so a long word is halved first."""
+def _cut(word: Any, bounds: list[int]) -> list[NormalizedString]:
+    """A slice of a `NormalizedString` costs as much as its offset, so a long one is halved."""
     if len(bounds) == 2:
         return [word]
     first = bounds[0]
