@@ -14,7 +14,14 @@ import pytest
 from benchmarks.prose import prose_token_ids
 from stretto.cache.pool import BlockPool
 from tests.support.adapters import adapters_for
-from tests.support.models import FAMILIES, encoder_input, random_tokens, reference_logits
+from tests.support.gguf_models import BLOCKED, contents_of, like_q4_k_m
+from tests.support.models import (
+    FAMILIES,
+    build_model,
+    encoder_input,
+    random_tokens,
+    reference_logits,
+)
 from tests.support.processors import Scripted, ban_by_history
 from tests.support.requests import Answers, make_request
 from tests.support.stages import cache_of, open_stage, run
@@ -32,7 +39,7 @@ PRECISIONS = [
     for kv in ("f16", "f32")
 ]
 # Every precision on one family, and the others on a float one and a quantised one. Then each
-# family with adapters, on a quantised one and a float one.
+# family with adapters, on a quantised one and a float one. Last, a GGUF file of mixed types.
 SUBJECTS = [
     *(
         (family, *precision, None)
@@ -42,6 +49,7 @@ SUBJECTS = [
     *((family, "bfloat16", "q8", "q8", None) for family in ("llama", "gemma3", "t5")),
     *((family, *PRECISIONS[8], "lora") for family in FAMILIES),
     *(pytest.param((f, *PRECISIONS[2], "lora"), marks=pytest.mark.slow) for f in FAMILIES),
+    ("gguf", "Q4_K_M", None, "f16", "lora"),
 ]
 LONGEST = 304  # tokens, prompt and answer together
 
@@ -118,10 +126,14 @@ class Subject:
 
 
 @pytest.fixture(scope="module", params=SUBJECTS, ids=lambda row: "-".join(filter(None, row)))
-def subject(request, small_model):
+def subject(request, small_model, tmp_path_factory):
     family, stored, quantize, kv, adapted = request.param
-    folder = small_model(family, stored)
-    adapters = adapters_for(small_model(family)) if adapted else []
+    if family == "gguf":
+        floats = build_model(tmp_path_factory.mktemp(family), BLOCKED)
+        folder = contents_of(floats).stored_as(like_q4_k_m).write(floats / "model.gguf")
+    else:
+        floats, folder = small_model(family), small_model(family, stored)
+    adapters = adapters_for(floats) if adapted else []
     options = {"quantize": quantize, "kv_cache_dtype": kv, "max_model_len": LONGEST}
     return Subject(
         folder, options, crowd(random_tokens(LONGEST), encoder_input(folder, 190), adapters)

@@ -28,6 +28,8 @@ NEEDED = {
     **SHARDS,
 }
 STRAYS = dict.fromkeys(["consolidated.safetensors", "pytorch_model.bin", "modeling.py"], "stray")
+PARTS = [f"Q8_0/tiny-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
+GGUFS = {name: name for name in (*PARTS, "tiny-Q4_K_M.gguf", "tiny-F16.gguf", "mmproj-Q8_0.gguf")}
 
 # The hub's client reads its settings once, on import, so each call gets a process of its own.
 RESOLVE = """
@@ -36,7 +38,7 @@ from stretto.errors import ModelError
 from stretto.loading.hub import resolve_model
 
 def check(folder):
-    if "llama" not in (folder / "config.json").read_text():
+    if folder.is_dir() and "llama" not in (folder / "config.json").read_text():
         raise ModelError("unsupported architecture")
 
 try:
@@ -55,6 +57,7 @@ class Hub(ThreadingHTTPServer):
         self.home = home
         self.files = NEEDED | STRAYS
         self.is_gated = False
+        self.gguf = None  # what the hub has read from a GGUF file's header
         self.downloads: list[str] = []
 
     def stop(self) -> None:
@@ -86,10 +89,12 @@ class Handler(BaseHTTPRequestHandler):
                 self.reply(404, code="RevisionNotFound")
             case ["api", "models", "acme", "tiny", *_]:
                 files = [{"rfilename": name, "size": len(text)} for name, text in hub.files.items()]
-                self.reply(200, json.dumps({"id": MODEL, "sha": COMMIT, "siblings": files}))
+                info = {"id": MODEL, "sha": COMMIT, "siblings": files, "gguf": hub.gguf}
+                self.reply(200, json.dumps(info))
             case ["acme", "tiny", "resolve", *_] if hub.is_gated:
                 self.reply(401, code="GatedRepo")
-            case ["acme", "tiny", "resolve", _, name]:
+            case ["acme", "tiny", "resolve", _, *path]:
+                name = "/".join(path)
                 if self.command == "GET":
                     hub.downloads.append(name)
                 self.reply(200, hub.files[name])
@@ -190,6 +195,52 @@ def test_an_incomplete_model_is_refused_before_its_weights_arrive(hub, lacking, 
     del hub.files[lacking]
     assert reason in hub.resolve(MODEL)["error"]
     assert not SHARDS.keys() & hub.downloads
+
+
+def test_a_gguf_type_downloads_only_its_parts_and_then_the_cache_is_enough(hub):
+    hub.files = NEEDED | GGUFS
+    first = hub.resolve(f"{MODEL}:q8_0")
+    assert (Path(first["folder"]).read_text(), hub.downloads) == (PARTS[0], PARTS)
+    Path(first["folder"]).with_name(Path(PARTS[1]).name).resolve().unlink()
+    assert hub.resolve(f"{MODEL}:Q8_0", COMMIT)["folder"] == first["folder"]
+    assert hub.downloads == [*PARTS, PARTS[1]]
+    assert (Path(hub.resolve(MODEL)["folder"]) / "config.json").exists()
+    hub.stop()
+    for revision in ([], [COMMIT]):
+        again = hub.resolve(f"{MODEL}:Q8_0", *revision)
+        assert again == first | {"used_client": False, "stderr": ""}
+    assert "cannot be reached" in hub.resolve(f"{MODEL}:F16")["error"]
+
+
+@pytest.mark.parametrize("default", ["tiny-Q4_K_M.gguf", PARTS[0]])
+def test_a_model_that_is_only_gguf_has_a_default_type(hub, default):
+    hub.files = {name: name for name in ("config.json", "tiny-F16.gguf", *PARTS, default)}
+    hub.resolve(f"{MODEL}:F16")
+    path = hub.resolve(MODEL)["folder"]
+    assert Path(path).read_text() == default
+    hub.stop()
+    assert hub.resolve(MODEL)["folder"] == path
+
+
+def test_a_gguf_model_that_cannot_be_had_is_refused_before_any_download(hub):
+    hub.files = dict(GGUFS)
+    assert "one of F16, Q4_K_M, Q8_0." in hub.resolve(f"{MODEL}:Q4_K")["error"]
+    assert "has no revision 'v9'" in hub.resolve(f"{MODEL}:F16", "v9")["error"]
+    del hub.files[PARTS[1]]
+    assert f"lacks the part {PARTS[1]}" in hub.resolve(f"{MODEL}:Q8_0")["error"]
+    hub.gguf = {"architecture": "bert"}
+    assert "'bert', which is not supported" in hub.resolve(f"{MODEL}:F16")["error"]
+    assert not hub.downloads
+
+
+def test_a_local_folder_gives_its_one_gguf_model_or_the_type_asked_for(tmp_path):
+    for name in ("tiny-Q4_0.gguf", "mmproj-F16.gguf", "config.json"):
+        (tmp_path / name).touch()
+    assert resolve_model(str(tmp_path)) == tmp_path / "tiny-Q4_0.gguf"
+    (tmp_path / "tiny-F16.gguf").touch()
+    assert resolve_model(f"{tmp_path}:f16") == tmp_path / "tiny-F16.gguf"
+    (tmp_path / "model.safetensors").touch()
+    assert resolve_model(str(tmp_path)) == tmp_path
 
 
 def test_a_local_folder_is_checked_and_used(tmp_path):

@@ -95,8 +95,8 @@ class Contents:
 
     def decoded(self) -> "Contents":
         tensors = {
-            name: gguf.dequantize(tensor[1], tensor[0]) if isinstance(tensor, tuple) else tensor
-            for name, tensor in self.tensors.items()
+            name: gguf.dequantize(t[1], t[0]) if isinstance(t, tuple) else t.astype(np.float32)
+            for name, t in self.tensors.items()
         }
         return Contents(dict(self.metadata), tensors)
 
@@ -122,6 +122,15 @@ def start_writer(path: Path, metadata: dict[str, Any], **options: Any) -> gguf.G
         else:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     return writer
+
+
+def like_q4_k_m(name: str, layers: int = 2) -> str:
+    """llama-quantize gives six bits to the head, and to V and down in about half of the layers."""
+    if name.endswith(("attn_v.weight", "ffn_down.weight")):
+        layer, eighth = int(name.split(".")[1]), layers // 8
+        if not eighth <= layer < 7 * layers // 8 or (layer - eighth) % 3 == 2:
+            return "Q6_K"
+    return "Q6_K" if name == "output.weight" else "Q4_K"
 
 
 def random_blocks(kind: Type, shape: tuple[int, ...], seed: int = 0) -> np.ndarray:

@@ -121,7 +121,7 @@ def _auto_class(encodes: bool):
 
 def has_encoder(folder: Path) -> bool:
     config = folder / "config.json"
-    return folder.is_dir() and json.loads(config.read_text()).get("is_encoder_decoder", False)
+    return config.is_file() and json.loads(config.read_text()).get("is_encoder_decoder", False)
 
 
 def encoder_input(folder: Path, count: int = 83, seed: int = 9) -> list[int]:

@@ -1,0 +1,25 @@
+"""Runs llama.cpp's converter on folders that have no real tokenizer. It needs the peer's Python."""
+
+import json
+import sys
+from pathlib import Path
+
+
+def main(source: str, *folders: str) -> None:
+    sys.path[:0] = [source, f"{source}/gguf-py"]
+    import gguf
+    from conversion import get_model_class
+
+    def no_vocabulary(model):
+        model.gguf_writer.add_tokenizer_model("none")
+        model.gguf_writer.add_vocab_size(model.hparams["vocab_size"])
+
+    for folder in map(Path, folders):
+        (architecture,) = json.loads((folder / "config.json").read_text())["architectures"]
+        converter = get_model_class(architecture)
+        converter.set_vocab = no_vocabulary
+        converter(folder, gguf.LlamaFileType.ALL_F32, folder / "model.gguf").write()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
