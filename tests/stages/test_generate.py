@@ -103,7 +103,7 @@ def test_stats_count_sequences_and_unknown_ids_are_ignored(small_model):
     assert stats.cache_held_bytes == stats.cache_idle_bytes == cache_of(stage).bytes_for(1)
 
 
-@pytest.mark.parametrize(("step_s", "steps"), [(0.001, 1), (1.0, 9)])
+@pytest.mark.parametrize(("step_s", "steps"), [(0.001, 1), (1.0, 6)])
 def test_a_prompt_beside_a_stream_is_cut_by_the_clock(small_model, monkeypatch, step_s, steps):
     clock = itertools.count(step=step_s)
     time = SimpleNamespace(perf_counter=lambda: next(clock), monotonic=lambda: 0.0)
