@@ -30,7 +30,7 @@ GGUF_FAMILIES = {
         rope_local_base_freq=70.0,
     ),
     "mamba": FAMILIES["mamba"].but(intermediate_size=144),
-    "mamba2": FAMILIES["mamba2"],
+    "mamba2": FAMILIES["mamba2"].but(intermediate_size=144),
     "granite": FAMILIES["granite"],
     "granite_dense": FAMILIES["granite"].but(num_local_experts=0, num_experts_per_tok=0),
     "granite_attending": FAMILIES["granite_dense"].but(**_ALL_ATTENDING, num_experts_per_tok=0),

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from stretto.backends.weights import Rotary
 from stretto.errors import ModelError
 from stretto.models.model import Weights
-from stretto.models.settings import Settings
+from stretto.models.settings import MOST_COUNT, Settings
 
 # Phi-3 put this key at the top level, and transformers prefers that to a nested one.
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
@@ -98,7 +98,7 @@ def _yarn(rope: Rope, settings: Settings, max_model_len: int | None) -> Rope:
         rope,
         frequencies=_blend(rope, factor, slowed),
         magnitude=settings.number("attention_factor", default),
-        context_length=max(rope.context_length, int(original * factor)),
+        context_length=max(rope.context_length, int(min(original * factor, MOST_COUNT))),
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from stretto.backends.weights import Activation
 from stretto.errors import ModelError
 
-_MOST_COUNT = 2**31 - 1
+MOST_COUNT = 2**31 - 1
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -41,8 +41,8 @@ class Settings:
         value = self._get(key, default)
         if type(value) is not int or value < 1:
             raise self.refuse(key, "a whole number above zero")
-        if value > _MOST_COUNT:
-            raise self.refuse(key, f"at most {_MOST_COUNT}")
+        if value > MOST_COUNT:
+            raise self.refuse(key, f"at most {MOST_COUNT}")
         return value
 
     def counts(self, key: str, length: int, default: int) -> list[int]:

@@ -18,7 +18,8 @@ def main(source: str, *folders: str) -> None:
         (architecture,) = json.loads((folder / "config.json").read_text())["architectures"]
         converter = get_model_class(architecture)
         converter.set_vocab = no_vocabulary
-        converter(folder, gguf.LlamaFileType.ALL_F32, folder / "model.gguf").write()
+        for name, fuse in {"model.gguf": False, "fused.gguf": True}.items():
+            converter(folder, gguf.LlamaFileType.ALL_F32, folder / name, fuse_qkv=fuse).write()
 
 
 if __name__ == "__main__":

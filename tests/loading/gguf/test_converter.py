@@ -35,7 +35,7 @@ RECIPES = GGUF_FAMILIES | {
 
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
-    """Each recipe's folder, with its model.gguf. One process converts them all."""
+    """Each recipe's folder, with model.gguf and fused.gguf. One process converts them all."""
     folders = {name: build_model(tmp_path_factory.mktemp("m"), r) for name, r in RECIPES.items()}
     for name, folder in folders.items():
         # As published: the converter does not know transformers' newer names for these layers.
@@ -57,6 +57,7 @@ def test_a_converted_model_agrees_with_transformers_and_llama_cpp(converted, nam
     folder = converted[name]
     logits = stretto_logits(folder / "model.gguf", TOKENS)
     np.testing.assert_allclose(logits, reference_logits(folder, TOKENS), rtol=0, atol=1e-3)
+    assert np.array_equal(stretto_logits(folder / "fused.gguf", TOKENS), logits)
     # llama.cpp keeps keys and values in float16.
     assert relative_error(logits, prompt_logits(folder / "model.gguf", TOKENS, 1)[0]) < 0.01
 

@@ -62,6 +62,15 @@ def test_an_adapter_for_the_original_agrees_with_peft(original, tmp_path, family
     assert_agrees(contents_of(folder).write(tmp_path / "m.gguf"), expected, adapter)
 
 
+def test_queries_keys_and_values_may_be_one_tensor(tmp_path):
+    folder = build_model(tmp_path, VARIANTS["llama with biases"])
+    contents = contents_of(folder)
+    for name in ("blk.0.attn_{}.weight", "blk.0.attn_{}.bias", "blk.1.attn_{}.bias"):
+        parts = [contents.tensors.pop(name.format(letter)) for letter in "qkv"]
+        contents.tensors[name.format("qkv")] = np.concatenate(parts)
+    assert_agrees(contents.write(tmp_path / "m.gguf"), stretto_logits(folder, TOKENS))
+
+
 def test_llama3s_scaling_comes_from_rope_freqs(tmp_path):
     rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     recipe = Recipe("llama", {"rope_parameters": rope | ORIGINAL | {"rope_theta": 500.0}})

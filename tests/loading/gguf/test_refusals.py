@@ -106,6 +106,8 @@ def floats(*shape):
         ("llama", {"token_embd.weight": None}, "no tensor token_embd.weight"),
         ("llama", {"blk.1.ffn_down.weight": None}, "no tensor blk.1.ffn_down.weight"),
         ("llama", {"blk.1.ffn_down.weight": floats(100, 72)}, r"\(100, 72\), but .* \(72, 100\)"),
+        ("llama", {"blk.0.attn_qkv.weight": floats(120, 72)}, "holds the tensor 'blk.0.attn_qkv"),
+        ("llama", {"blk.0.attn_qkv.weight": floats(121, 72)}, "heads do not fill"),
         ("llama", {"output.bias": floats(203)}, "holds the tensor 'output.bias'"),
         ("llama", {"rope_freqs.weight": floats(5)}, "rope_freqs.weight must be 6 numbers"),
         ("llama", {"rope_freqs.weight": floats(6) * 0}, "rope_freqs.weight must be 6 numbers"),

@@ -32,7 +32,7 @@ def attention(file: GGUFFile, settings: Settings) -> dict[str, Any]:
         "head_dim": head_dim,
         "num_key_value_heads": max(kv_heads) or heads,
         "attending_layers": [count > 0 for count in kv_heads],
-        "attention_bias": _has(file, "attn_q.bias"),
+        "attention_bias": _has(file, "attn_q.bias") or _has(file, "attn_qkv.bias"),
         "mlp_bias": _has(file, "ffn_up.bias"),
     }
 

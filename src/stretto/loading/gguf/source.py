@@ -13,6 +13,7 @@ from stretto.loading.gguf import implied
 from stretto.loading.gguf.checkpoint import GGUFCheckpoint
 from stretto.loading.gguf.families import Family, find_family
 from stretto.loading.gguf.file import open_file
+from stretto.loading.gguf.unfusing import unfuse
 from stretto.models.settings import Settings
 
 _SAMPLING_KEYS = {
@@ -48,7 +49,8 @@ class GGUFSource:
         return settings
 
     def checkpoint(self) -> Checkpoint:
-        return GGUFCheckpoint(self._file, self._family().places, self.settings())
+        settings = self.settings()
+        return GGUFCheckpoint(unfuse(self._file, settings), self._family().places, settings)
 
     def generation_defaults(self) -> GenerationDefaults:
         fields = {k: self._value(f"general.sampling.{key}") for k, key in _SAMPLING_KEYS.items()}
