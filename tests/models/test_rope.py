@@ -90,7 +90,7 @@ def test_yarn_extends_the_context(folder):
         ({"rope_type": "dynamic", "factor": 2.0}, "'dynamic' is not implemented"),
         ({"type": "mrope"}, "'mrope' is not implemented"),
         ({"partial_rotary_factor": 0.5}, "only part of each head"),
-        ({"rope_type": "linear"}, "has no factor"),
+        ({"rope_type": "linear"}, "is no factor"),
         ({"rope_type": "linear", "factor": 0}, "factor must be"),
         (LLAMA3 | {"factor": 0}, "factor must be"),
         (YARN | {"factor": 0}, "factor must be"),
