@@ -22,6 +22,7 @@ add_library(stretto_core STATIC
   csrc/attention_plan.cpp
   csrc/device.cpp
   csrc/frame.cpp
+  csrc/gguf.cpp
   csrc/instructions/attention.cpp
   csrc/instructions/experts.cpp
   csrc/instructions/linear.cpp
@@ -56,7 +57,8 @@ function(add_kernels target isa header)
   if(STRETTO_ONLY AND NOT isa IN_LIST STRETTO_ONLY AND NOT isa STREQUAL "portable")
     return()
   endif()
-  add_library(kernels_${isa} OBJECT ${PROJECT_SOURCE_DIR}/csrc/kernels/table.cpp)
+  add_library(kernels_${isa} OBJECT
+    ${PROJECT_SOURCE_DIR}/csrc/kernels/format_table.cpp ${PROJECT_SOURCE_DIR}/csrc/kernels/table.cpp)
   target_include_directories(kernels_${isa} PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
   target_compile_definitions(kernels_${isa} PRIVATE
     STRETTO_ISA=${isa} STRETTO_SIMD_HEADER="simd/${header}.h")
@@ -72,6 +74,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   set(VNNI ${AVX512} -mavx512vnni -DSTRETTO_VNNI)
   add_kernels(stretto_core avx2 avx2 ${AVX2})
+  add_kernels(stretto_core avx_vnni avx2 ${AVX2} -mavxvnni -DSTRETTO_VNNI)
   add_kernels(stretto_core avx512 avx512 ${AVX512})
   add_kernels(stretto_core avx512_vnni avx512 ${VNNI})
   add_kernels(stretto_core avx512_bf16 avx512 ${VNNI} -mavx512bf16 -DSTRETTO_BF16)

@@ -68,7 +68,7 @@ Adapter::Adapter(Device& device, std::span<const AdapterModule> modules, Format 
     const LowRank part{next, b, m.column, m.outputs, m.rank, m.scale};
     next = pack(device.kernels, m.b, m.outputs, m.rank, format, b);
     auto& parts =
-        targets_.try_emplace(m.matrix->pair(0), Target{*m.matrix, {}}).first->second.parts;
+        targets_.try_emplace(m.matrix->identity(), Target{*m.matrix, {}}).first->second.parts;
     for (const LowRank& other : parts)
       check(other.column + other.outputs <= m.column || m.column + m.outputs <= other.column,
             "an adapter's modules overlap");
@@ -77,7 +77,7 @@ Adapter::Adapter(Device& device, std::span<const AdapterModule> modules, Format 
 }
 
 std::span<const LowRank> Adapter::parts(const Matrix& matrix) const {
-  const auto found = targets_.find(matrix.pair(0));
+  const auto found = targets_.find(matrix.identity());
   if (found == targets_.end()) return {};
   return found->second.parts;
 }

@@ -45,16 +45,19 @@ std::shared_ptr<Device> make_device(const std::string& isa, int threads) {
   throw std::invalid_argument("this processor cannot run that instruction set");
 }
 
-Matrix make_matrix(Device& device, const std::vector<Stored>& arrays, Format stored, Format format,
-                   bool gated) {
-  check(!arrays.empty(), "a matrix needs a part");
+Matrix make_matrix(Device& device, const std::vector<std::tuple<Stored, Format>>& arrays,
+                   int inputs, std::optional<Format> format, bool gated) {
   std::vector<StoredRows> parts;
-  for (const Stored& array : arrays) {
-    check(array.itemsize() == (stored == Format::f32 ? 4 : 2), "a part is not of that format");
-    check(array.shape(1) == arrays[0].shape(1), "the parts' inputs differ");
-    parts.push_back({array.data(), side(array, 0)});
+  for (const auto& [array, stored] : arrays) {
+    check(array.itemsize() == (is_coded(stored)        ? 1
+                               : stored == Format::f32 ? 4
+                                                       : 2),
+          "a part is not of that format");
+    check(array.shape(1) * array.itemsize() == stored_row_bytes(stored, inputs),
+          "the parts' inputs differ");
+    parts.push_back({array.data(), side(array, 0), stored});
   }
-  return Matrix(device, parts, stored, side(arrays[0], 1), format, gated);
+  return Matrix(device, parts, inputs, format, gated);
 }
 
 // Each module is (matrix, column, a, b, scale).
@@ -112,12 +115,23 @@ void bind_memory(nb::module_& m) {
       .value("bf16", Format::bf16)
       .value("q8", Format::q8)
       .value("q6", Format::q6)
-      .value("q4", Format::q4);
+      .value("q4", Format::q4)
+      .value("q4_1", Format::q4_1)
+      .value("q5_0", Format::q5_0)
+      .value("q5_1", Format::q5_1)
+      .value("q2_k", Format::q2_k)
+      .value("q3_k", Format::q3_k)
+      .value("q4_k", Format::q4_k)
+      .value("q5_k", Format::q5_k)
+      .value("q6_k", Format::q6_k)
+      .value("iq4_nl", Format::iq4_nl)
+      .value("iq4_xs", Format::iq4_xs)
+      .value("mxfp4", Format::mxfp4);
 
   nb::class_<Matrix>(m, "Matrix")
       .def_prop_ro("outputs", &Matrix::outputs)
       .def_prop_ro("inputs", &Matrix::inputs)
-      .def_prop_ro("quantised", [](const Matrix& matrix) { return matrix.format() > Format::bf16; })
+      .def_prop_ro("quantised", &Matrix::quantised)
       .def_prop_ro("nbytes", &Matrix::bytes);
 
   nb::class_<Adapter>(m, "Adapter").def_prop_ro("nbytes", &Adapter::bytes);
@@ -159,7 +173,7 @@ void bind_device(nb::module_& m) {
   nb::class_<Device>(m, "Device")
       .def(nb::new_(&make_device), "isa"_a, "threads"_a)
       .def_prop_ro("busy_s", &Device::busy_s)
-      .def("matrix", &make_matrix, "parts"_a, "stored"_a, "format"_a, "gated"_a, NoGil())
+      .def("matrix", &make_matrix, "parts"_a, "inputs"_a, "format"_a.none(), "gated"_a, NoGil())
       .def("adapter", &make_adapter, "modules"_a, "format"_a, NoGil())
       .def(
           "argmax", [](Device& device, const Input& x) { return argmax(device, logits_of(x)); },

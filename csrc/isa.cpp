@@ -2,12 +2,17 @@
 
 #include "os.h"
 
+#ifdef STRETTO_HAS_AVX_VNNI
+#include <cpuid.h>
+#endif
+
 #define STRETTO_DECLARE(isa)     \
   namespace stretto::isa {       \
   extern const Kernels kKernels; \
   }
 STRETTO_DECLARE(portable)
 STRETTO_DECLARE(avx2)
+STRETTO_DECLARE(avx_vnni)
 STRETTO_DECLARE(avx512)
 STRETTO_DECLARE(avx512_vnni)
 STRETTO_DECLARE(avx512_bf16)
@@ -18,10 +23,14 @@ namespace stretto {
 std::vector<InstructionSet> instruction_sets() {
   std::vector<InstructionSet> sets = {{"portable", &portable::kKernels}};
 #if defined(__x86_64__)
-  // Each needs all before it. Every processor with AVX2 and FMA also has F16C.
+  // Every processor with AVX2 and FMA also has F16C.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
 #ifdef STRETTO_HAS_AVX2
   sets.push_back({"avx2", &avx2::kKernels});
+#endif
+#ifdef STRETTO_HAS_AVX_VNNI  // which older compilers can target, but have no name for
+  if (unsigned a, b, c, d; __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1)
+    sets.push_back({"avx_vnni", &avx_vnni::kKernels});
 #endif
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
       !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))

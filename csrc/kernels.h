@@ -1,7 +1,7 @@
 // The kernels of one instruction set. Each does one work item on one thread, and checks nothing.
 #pragma once
 
-#include "layout.h"
+#include "weights.h"
 
 namespace stretto {
 
@@ -34,6 +34,7 @@ struct Product {
   Rows residual, out;
   Activation activation = Activation::none;
   const float* const* deltas = nullptr;  // by row; it, or any row's, may be null
+  int first_column = 0;  // of `out`, where these weights' outputs start; they end at its width
 };
 
 // One module's part of an adapter: delta[column...] = scale * b (a x). Both are in panels:
@@ -46,13 +47,19 @@ struct LowRank {
 };
 
 struct FormatKernels {
-  size_t block_bytes, input_block_bytes;
-  // Writes one panel from 16 rows in a float format; a null row is zeros.
+  size_t block_bytes;  // of a pair of panels
+  size_t input_block_bytes;
+  // Writes one panel from 16 rows in a float format; a null row is zeros. Null for a format that
+  // only files bring.
   void (*pack)(const void* const* rows, Format stored, int inputs, void* pair, int panel);
   void (*unpack_row)(const void* pair, int panel, int lane, float* out, int inputs);
   // Normalises one row, if there is a weight, and converts it to what `multiply` reads.
   void (*prepare)(const float* x, int width, const Norm& norm, void* out);
   void (*multiply)(const Product&, int pair, int first_row, int rows, void* scratch);
+};
+
+struct FormatTable {
+  FormatKernels rows[kFormats];
 };
 
 // One head of one token.
@@ -143,7 +150,7 @@ struct Tally {
 };
 
 struct Kernels {
-  FormatKernels formats[kFormats];
+  const FormatTable& formats;
   CacheKernels caches[kCacheTypes];
   LowRankKernels q8_low_rank, f16_low_rank, f32_low_rank;
   void (*convolve)(const Convolution&, const Recurrence&, int first_panel, int end_panel);
@@ -168,7 +175,7 @@ struct Kernels {
   float (*multiply_add)(long macs);
   float (*multiply_bytes)(long macs);
 
-  const FormatKernels& format(Format f) const { return formats[int(f)]; }
+  const FormatKernels& format(Format f) const { return formats.rows[int(f)]; }
   const CacheKernels& cache(CacheType type) const { return caches[int(type)]; }
   const LowRankKernels& low_rank(Format f) const {
     return f == Format::q8 ? q8_low_rank : f == Format::f16 ? f16_low_rank : f32_low_rank;

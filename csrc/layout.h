@@ -1,4 +1,4 @@
-// How weights, keys and values lie in memory. It is the same for every instruction set.
+// How rows, keys and values lie in memory. It is the same for every instruction set.
 #pragma once
 
 #include <cstddef>
@@ -6,8 +6,7 @@
 
 namespace stretto {
 
-constexpr int kLanes = 16;        // outputs in a panel, and positions in a block of keys
-constexpr int kBlockInputs = 32;  // inputs in a block of weights, which share a scale
+constexpr int kLanes = 16;  // outputs in a panel, and positions in a block of keys
 constexpr int kCacheLine = 64;
 
 // Static, so that the linker never swaps in a copy compiled for a higher instruction set.
@@ -28,28 +27,6 @@ template <class T>
 static constexpr T within(T value, T low, T high) {
   return value < low ? low : lesser(value, high);
 }
-
-enum class Format { f32, f16, bf16, q8, q6, q4 };
-constexpr int kFormats = 6;
-
-// A block is one panel's weights for 32 inputs. A lane is an output, so nothing is summed across
-// lanes. A matrix is [pair of panels][block][2], padded with zeros: one stream, in reading order.
-struct F32Block {
-  float values[kBlockInputs][kLanes];
-};
-struct F16Block {
-  uint16_t values[kBlockInputs][kLanes];
-};
-struct BF16Block {
-  int32_t pairs[kBlockInputs / 2][kLanes];  // the even input in the low half
-};
-// A weight is (code - 2^(Bits-1)) * scale. Each byte of a word belongs to one of four consecutive
-// inputs, a quad; `kernels/formats.h` says which bits of which words make up each quad.
-template <int Bits>
-struct CodeBlock {
-  uint16_t scales[kLanes];
-  int32_t words[Bits][kLanes];
-};
 
 // A row stride, in floats, of an odd number of cache lines: a column then spreads over all sets.
 static constexpr size_t odd_lines(int width) {

@@ -1,6 +1,7 @@
 #include "matrix.h"
 
 #include "check.h"
+#include "gguf.h"
 
 namespace stretto {
 namespace {
@@ -16,35 +17,68 @@ const void* find_row(std::span<const StoredRows> parts, int row, size_t row_byte
   return nullptr;
 }
 
-}  // namespace
-
-Matrix::Matrix(Device& device, std::span<const StoredRows> parts, Format stored, int inputs,
-               Format format, bool gated)
-    : format_(format), gated_(gated), inputs_(inputs) {
-  check(stored <= Format::bf16, "a matrix is made from floats");
-  for (const StoredRows& part : parts) {
-    check(part.rows > 0 && part.rows <= kMostSide - outputs_, "a matrix has 1 to 2^24 outputs");
-    outputs_ += part.rows;
-  }
-  check(outputs_ > 0 && inputs > 0 && inputs <= kMostSide, "a matrix has 1 to 2^24 of each side");
-  check(!gated || (parts.size() == 2 && parts[0].rows == parts[1].rows),
-        "a gated matrix has two parts of one size");
-
-  const Device::Turn turn(device);
-  const FormatKernels& kernels = device.kernels.format(format);
-  const size_t row_bytes = size_t(inputs) * (stored == Format::f32 ? 4 : 2);
-  pair_bytes_ = 2 * blocks() * kernels.block_bytes;
-  data_ = device.allocate_weights(bytes());
-  device.pool.run(pairs(), [&](int pair, int) {
+// The parts are stored alike.
+void fill(Device& device, const Section& section, std::span<const StoredRows> parts, int inputs,
+          bool gated) {
+  const Format stored = parts[0].format;
+  const size_t row_bytes = stored_row_bytes(stored, inputs);
+  device.pool.run(section.pairs(), [&](int pair, int) {
+    char* data = section.data + pair * section.pair_bytes;
     for (int panel = 0; panel < 2; ++panel) {
       const auto source = gated ? parts.subspan(panel, 1) : parts;
       const int first = (gated ? pair : 2 * pair + panel) * kLanes;
       const void* rows[kLanes];
       for (int lane = 0; lane < kLanes; ++lane)
         rows[lane] = find_row(source, first + lane, row_bytes);
-      kernels.pack(rows, stored, inputs, data_.get() + pair * pair_bytes_, panel);
+      if (is_coded(stored))
+        gguf_type(stored).repack(rows, inputs, data, panel);
+      else
+        device.kernels.format(section.format).pack(rows, stored, inputs, data, panel);
     }
   });
+}
+
+}  // namespace
+
+size_t stored_row_bytes(Format format, int inputs) {
+  if (!is_coded(format)) return size_t(inputs) * (format == Format::f32 ? 4 : 2);
+  const GGUFType type = gguf_type(format);
+  check(inputs % type.block_inputs == 0, "a row must be a whole number of blocks");
+  return size_t(inputs / type.block_inputs) * type.block_bytes;
+}
+
+Matrix::Matrix(Device& device, std::span<const StoredRows> parts, int inputs,
+               std::optional<Format> format, bool gated)
+    : gated_(gated), inputs_(inputs) {
+  check(!parts.empty() && inputs > 0 && inputs <= kMostSide, "a matrix has 1 to 2^24 of each side");
+  check(!format || device.kernels.format(*format).pack, "floats cannot be packed in that format");
+  check(!gated || (parts.size() == 2 && parts[0].rows == parts[1].rows &&
+                   parts[0].format == parts[1].format),
+        "a gated matrix has two parts of one size and format");
+
+  std::vector<std::vector<StoredRows>> sources;  // by section
+  for (const StoredRows& part : parts) {
+    check(part.rows > 0 && part.rows <= kMostSide - outputs_, "a matrix has 1 to 2^24 outputs");
+    if (sources.empty() || sources.back()[0].format != part.format) {
+      const Format held = is_coded(part.format) ? part.format : format.value_or(part.format);
+      sections_.push_back(
+          {held, outputs_, 0, blocks() * device.kernels.format(held).block_bytes, nullptr});
+      sources.emplace_back();
+    }
+    sources.back().push_back(part);
+    sections_.back().outputs += part.rows;
+    outputs_ += part.rows;
+  }
+  for (const Section& section : sections_) bytes_ += section.pairs() * section.pair_bytes;
+
+  const Device::Turn turn(device);
+  data_ = device.allocate_weights(bytes_);
+  char* next = data_.get();
+  for (size_t i = 0; Section& section : sections_) {
+    section.data = next;
+    next += section.pairs() * section.pair_bytes;
+    fill(device, section, sources[i++], inputs, gated);
+  }
 }
 
 }  // namespace stretto

@@ -52,8 +52,10 @@ Routing route(const Frame& frame, View logits, int top_k) {
   return routing;
 }
 
+const Section& whole(const Matrix& matrix) { return matrix.sections()[0]; }
+
 size_t input_bytes(const Frame& frame, const Matrix& matrix) {
-  return matrix.blocks() * frame.device.kernels.format(matrix.format()).input_block_bytes;
+  return matrix.blocks() * frame.device.kernels.format(whole(matrix).format).input_block_bytes;
 }
 
 // Multiplies each place's row by its expert's matrix. `source(pick)` gives the row.
@@ -61,16 +63,16 @@ template <class Source>
 void multiply(const Frame& frame, const Routing& routing, const std::vector<Matrix>& matrices,
               Activation activation, const Source& source, char* inputs, Rows out) {
   const Matrix& shape = matrices[0];
-  const FormatKernels& kernels = frame.device.kernels.format(shape.format());
+  const FormatKernels& kernels = frame.device.kernels.format(whole(shape).format);
   const size_t row_bytes = input_bytes(frame, shape);
   frame.for_each(int(routing.places.size()), shape.inputs(), [&](int pick) {
     kernels.prepare(source(pick), shape.inputs(), {}, inputs + routing.places[pick] * row_bytes);
   });
-  const int pairs = shape.pairs();
+  const int pairs = whole(shape).pairs();
   check(routing.bands.size() * pairs <= INT32_MAX, "experts: there are too many rows");
   frame.device.pool.run(int(routing.bands.size()) * pairs, [&](int item, int thread) {
     const Routing::Band& band = routing.bands[item / pairs];
-    const Product product{matrices[band.expert].pair(0),
+    const Product product{whole(matrices[band.expert]).data,
                           shape.blocks(),
                           inputs,
                           nullptr,
@@ -87,7 +89,7 @@ void check_alike(const std::vector<Matrix>& matrices, int count, int outputs, in
   check(matrices.size() == size_t(count), "experts: each logit needs an expert");
   for (const Matrix& m : matrices)
     check(m.outputs() == outputs && m.inputs() == inputs && m.gated() == gated &&
-              m.format() == matrices[0].format(),
+              m.sections().size() == 1 && whole(m).format == whole(matrices[0]).format,
           "experts: a matrix has the wrong shape or format");
 }
 

@@ -1,5 +1,6 @@
 // The matrix product, with the norm before it and the activation or residual after it.
 #include <algorithm>
+#include <utility>
 
 #include "check.h"
 #include "instructions/instructions.h"
@@ -50,6 +51,26 @@ struct Deltas {
   }
 };
 
+// A section of a matrix, with the rows as its format reads them.
+struct Part {
+  const FormatKernels* kernels;
+  size_t row_bytes;
+  int first_pair;  // counted over the whole matrix
+  char* inputs = nullptr;
+  Product product = {};
+};
+
+// Fewer rows than this in a work item would spend too much of their time on unpacking weights.
+constexpr int kLeastBandRows = 12;
+constexpr int kItemsPerThread = 4;
+
+// A work item is a pair of panels times a band of rows. Bands are as tall as they can be while
+// every thread still gets several items.
+int band_rows(int rows, int pairs, int threads) {
+  const int wanted = std::min(divide_up(kItemsPerThread * threads, pairs), rows / kLeastBandRows);
+  return divide_up(rows, std::max(wanted, divide_up(rows, kMostProductRows)));
+}
+
 }  // namespace
 
 void linear(Program& program, View out, View x, const Matrix& matrix, Floats bias,
@@ -66,35 +87,52 @@ void linear(Program& program, View out, View x, const Matrix& matrix, Floats bia
 
   program.append([=, bias = std::move(bias), weight = std::move(norm_weight)](const Frame& frame) {
     Device& device = frame.device;
-    const FormatKernels& kernels = device.kernels.format(matrix.format());
-    const size_t row_bytes = matrix.blocks() * kernels.input_block_bytes;
+    std::vector<Part> parts;
+    int pairs = 0;
+    size_t row_bytes = 0;
+    for (const Section& section : matrix.sections()) {
+      const FormatKernels& kernels = device.kernels.format(section.format);
+      parts.push_back({&kernels, matrix.blocks() * kernels.input_block_bytes, pairs});
+      pairs += section.pairs();
+      row_bytes += parts.back().row_bytes;
+    }
     const Deltas adapters(matrix);
     char* memory = device.workspace(adapters.bytes(frame) + frame.rows * row_bytes);
-    char* inputs = memory + adapters.bytes(frame);
     const Norm norm{weight.empty() ? nullptr : weight.data(), x.width, eps};
     const std::vector<const float*> deltas = adapters.compute(frame, matrix, x, norm, memory);
+
+    char* inputs = memory + adapters.bytes(frame);
+    for (size_t i = 0; Part& part : parts) {
+      const Section& section = matrix.sections()[i++];
+      const int end = matrix.gated() ? out.width : section.first_output + section.outputs;
+      part.inputs = std::exchange(inputs, inputs + frame.rows * part.row_bytes);
+      part.product = {
+          .weights = section.data,
+          .blocks = matrix.blocks(),
+          .inputs = part.inputs,
+          .bias = bias.empty() ? nullptr : bias.data(),
+          .gated = matrix.gated(),
+          .residual = residual ? frame[*residual] : Rows{},
+          .out = frame[{out.buffer, out.start, end}],
+          .activation = activation,
+          .deltas = deltas.empty() ? nullptr : deltas.data(),
+          .first_column = section.first_output,
+      };
+    }
     frame.for_each_row(x.width, [&](int row) {
-      kernels.prepare(frame[x][row], x.width, norm, inputs + row * row_bytes);
+      for (const Part& part : parts)
+        part.kernels->prepare(frame[x][row], x.width, norm, part.inputs + row * part.row_bytes);
     });
 
-    const Product product{
-        .weights = matrix.pair(0),
-        .blocks = matrix.blocks(),
-        .inputs = inputs,
-        .bias = bias.empty() ? nullptr : bias.data(),
-        .gated = matrix.gated(),
-        .residual = residual ? frame[*residual] : Rows{},
-        .out = frame[out],
-        .activation = activation,
-        .deltas = deltas.empty() ? nullptr : deltas.data(),
-    };
-    const int pairs = matrix.pairs(), bands = divide_up(frame.rows, kMostProductRows);
-    const int band_rows = divide_up(frame.rows, bands);
+    const int height = band_rows(frame.rows, pairs, device.pool.threads());
+    const int bands = divide_up(frame.rows, height);
     check(int64_t{bands} * pairs <= INT32_MAX, "linear: there are too many rows");
-    device.pool.run(divide_up(frame.rows, band_rows) * pairs, [&](int item, int thread) {
-      const int first = item / pairs * band_rows;
-      kernels.multiply(product, item % pairs, first, lesser(band_rows, frame.rows - first),
-                       device.scratch(thread));
+    device.pool.run(bands * pairs, [&](int item, int thread) {
+      const int first = item / pairs * height, pair = item % pairs;
+      const Part* part = &parts.back();
+      while (pair < part->first_pair) --part;
+      part->kernels->multiply(part->product, pair - part->first_pair, first,
+                              lesser(height, frame.rows - first), device.scratch(thread));
     });
   });
 }

@@ -9,14 +9,17 @@ namespace stretto::instructions {
 void embed(Program& program, View out, const Matrix& table) {
   check(program.writable(out).width == table.inputs() && !table.gated(),
         "embed: the output must be as wide as the table");
+  check(table.sections().size() == 1, "embed: the table must be in one format");
   program.require_batch();
   program.append([=](const Frame& frame) {
     const auto& ids = frame.batch->token_ids;
     for (int id : ids) check(id >= 0 && id < table.outputs(), "a token id is not in the table");
-    const auto unpack = frame.device.kernels.format(table.format()).unpack_row;
+    const Section& rows = table.sections()[0];
+    const auto unpack = frame.device.kernels.format(rows.format).unpack_row;
     frame.for_each_row(out.width * kLanes, [&](int row) {
       const int panel = ids[row] / kLanes;
-      unpack(table.pair(panel / 2), panel % 2, ids[row] % kLanes, frame[out][row], out.width);
+      unpack(rows.data + panel / 2 * rows.pair_bytes, panel % 2, ids[row] % kLanes, frame[out][row],
+             out.width);
     });
   });
 }

@@ -1,8 +1,12 @@
 // The matrix product, for any format. Tiles differ with the number of rows; each output's sum runs
 // over the inputs in the same order in all of them.
+//
+// A format has a `Group` of `kBlocks` blocks of weights, and an `Input` that `convert` makes from a
+// block of one row. `accumulate` adds a group times `R` rows to the sums of `P` of its panels, and
+// calls `pace` once for each block. If unpacking is worth sharing, `widen` does it for many rows.
 #pragma once
 
-#include "kernels/formats.h"
+#include "kernels/code_formats.h"
 #include "kernels/rowwise.h"
 
 namespace stretto::STRETTO_ISA {
@@ -11,6 +15,10 @@ namespace stretto::STRETTO_ISA {
 constexpr int kChunkBytes = 22 << 10;
 // Far enough ahead to cover the memory's latency, near enough to stay in L1.
 constexpr int kPrefetchBytes = 3 << 10;
+// So few rows wait for memory, and unpack codes as they go.
+constexpr int kMostUnwidenedRows = 2;
+
+using PairSums = F32[2];
 
 template <class F>
 [[gnu::flatten]] void prepare(const float* x, int width, const Norm& norm, void* out) {
@@ -35,38 +43,75 @@ struct Prefetcher {
   }
 };
 
-template <class F, int R, int P, class Block>
-[[gnu::flatten, gnu::noinline]] void multiply_tile(const Block* blocks, int count,
-                                                   const typename F::Input* inputs, size_t stride,
-                                                   F32* sums, Prefetcher& prefetcher) {
+template <class F, int R, int P>
+[[gnu::flatten, gnu::noinline]] void multiply_tile(const typename F::Group* groups, int count,
+                                                   int panel, const typename F::Input* inputs,
+                                                   size_t stride, F32* sums,
+                                                   Prefetcher& prefetcher) {
+  constexpr bool kSumsFit = fits(2 * R, P, F::kSpareRegisters);
+  F32 held[2 * R];
+  if constexpr (kSumsFit)
+    unroll<R * P>([&](int i) { held[i / P * 2 + i % P] = sums[i / P * 2 + i % P]; });
   Prefetcher ahead = prefetcher;
-  for (int b = 0; b < count; ++b) {
-    ahead.advance();
-    F::template accumulate<R, P>(blocks + 2 * b, inputs + b, stride, sums);
-  }
+  for (int g = 0; g < count; ++g)
+    F::template accumulate<R, P>(groups[g], P == 2 ? 0 : panel, inputs + g * F::kBlocks, stride,
+                                 kSumsFit ? held : sums, [&] { ahead.advance(); });
   prefetcher = ahead;
+  if constexpr (kSumsFit)
+    unroll<R * P>([&](int i) { sums[i / P * 2 + i % P] = held[i / P * 2 + i % P]; });
 }
 
-// `next` is where the packed weights go on after these blocks.
-template <class F, class Block>
-STRETTO_INLINE void multiply_chunk(const Block* blocks, int count, const typename F::Input* inputs,
-                                   size_t stride, int rows, PairSums* sums, const void* next) {
-  constexpr int kRows = tile_rows(F::kSpareRegisters), kPairBytes = 2 * sizeof(typename F::Block);
-  const int tiles = divide_up(rows, kRows);
-  const int passes = fits(divide_up(rows, tiles), 2, F::kSpareRegisters) ? tiles : 2 * tiles;
-  const int lead = passes == 1 ? kPrefetchBytes - count * kPairBytes : 0;
-  Prefetcher ahead{reinterpret_cast<uintptr_t>(next) + lead, divide_up(kPairBytes, passes)};
-  for_each_tile<kRows>(rows, [&](int row, auto size) {
+// How many times `multiply_rows` goes through its groups.
+template <class F, int MostRows>
+STRETTO_INLINE int passes(int rows) {
+  const int tiles = divide_up(rows, MostRows);
+  return fits(divide_up(rows, tiles), 2, F::kSpareRegisters) ? tiles : 2 * tiles;
+}
+
+template <class F, int MostRows>
+[[gnu::noinline]] void multiply_rows(const typename F::Group* groups, int count,
+                                     const typename F::Input* inputs, size_t stride, int rows,
+                                     PairSums* sums, Prefetcher& ahead) {
+  for_each_tile<MostRows>(rows, [&](int row, auto size) {
     constexpr int P = fits(size, 2, F::kSpareRegisters) ? 2 : 1;
     for (int p = 0; p < 2; p += P)
-      multiply_tile<F, size, P>(blocks + p, count, inputs + row * stride, stride, sums[row] + p,
+      multiply_tile<F, size, P>(groups, count, p, inputs + row * stride, stride, sums[row] + p,
                                 ahead);
   });
 }
 
-STRETTO_INLINE void finish_pair(const Product& product, int pair, int first_row, int rows,
-                                const PairSums* sums) {
-  const int width = product.out.width, column = pair * (product.gated ? kLanes : 2 * kLanes);
+template <class F>
+constexpr bool kWidens = requires(typename F::Group group) { F::widen(group, nullptr, [] {}); };
+
+template <class F>
+STRETTO_INLINE void multiply_chunk(const typename F::Group* groups, int count,
+                                   const typename F::Input* inputs, size_t stride, int rows,
+                                   PairSums* sums, void* wide_memory) {
+  constexpr int kRows = tile_rows(F::kSpareRegisters), kBlockBytes = sizeof *groups / F::kBlocks;
+  const auto next = reinterpret_cast<uintptr_t>(groups + count);
+  if constexpr (kWidens<F>) {
+    if (rows > kMostUnwidenedRows) {
+      using Wide = typename F::Wide;
+      auto* wide = static_cast<typename Wide::Group*>(wide_memory);
+      Prefetcher ahead{next, divide_up(kBlockBytes, 1 + passes<Wide, kRows>(rows))};
+      for (int g = 0; g < count; ++g)
+        F::widen(groups[g], wide + g * F::kBlocks, [&] { ahead.advance(); });
+      return multiply_rows<Wide, kRows>(wide, count * F::kBlocks, inputs, stride, rows, sums,
+                                        ahead);
+    }
+  }
+  constexpr int kMostRows = kWidens<F> ? kMostUnwidenedRows : kRows;
+  const int times = passes<F, kMostRows>(rows);
+  Prefetcher ahead{times == 1 ? reinterpret_cast<uintptr_t>(groups) + kPrefetchBytes : next,
+                   divide_up(kBlockBytes, times)};
+  multiply_rows<F, kMostRows>(groups, count, inputs, stride, rows, sums, ahead);
+}
+
+[[gnu::flatten, gnu::noinline]] inline void finish_pair(const Product& product, int pair,
+                                                        int first_row, int rows,
+                                                        const PairSums* sums) {
+  const int width = product.out.width,
+            column = product.first_column + pair * (product.gated ? kLanes : kPairOutputs);
   const auto add_terms = [&](const float* terms, F32& first, F32& second) {
     first = first + load(terms + column, width - column);
     second = second + (product.gated ? load(terms + width + column, width - column)
@@ -95,32 +140,28 @@ STRETTO_INLINE void finish_pair(const Product& product, int pair, int first_row,
 template <class F>
 [[gnu::flatten]] void multiply(const Product& product, int pair, int first_row, int rows,
                                void* scratch) {
-  using Block = typename F::Block;
-  constexpr bool kWidens = requires(Block block, WideBlock wide) { F::widen(block, wide); };
-  constexpr int kMostBlocks = kChunkBytes / (2 * (kWidens ? sizeof(WideBlock) : sizeof(Block)));
+  using Group = typename F::Group;
+  constexpr int kGroupBytes = [] {
+    if constexpr (kWidens<F>) return F::kBlocks * sizeof(typename F::Wide::Group);
+    return sizeof(Group);
+  }();
+  constexpr int kMostGroups = kChunkBytes / kGroupBytes;
   struct Scratch {
-    WideBlock wide[2 * kMostBlocks];
     PairSums sums[kMostProductRows];
+    char wide[kChunkBytes];
   };
-  static_assert(sizeof(Scratch) <= kScratchBytes);
-  auto& [wide, sums] = *static_cast<Scratch*>(scratch);
+  static_assert(kMostGroups > 0 && sizeof(Scratch) <= kScratchBytes);
+  auto& [sums, wide] = *static_cast<Scratch*>(scratch);
 
-  const int total = product.blocks, chunk = divide_up(total, divide_up(total, kMostBlocks));
-  const Block* blocks = static_cast<const Block*>(product.weights) + size_t(pair) * 2 * total;
-  auto* inputs = static_cast<const typename F::Input*>(product.inputs) + size_t(first_row) * total;
+  const size_t stride = product.blocks;
+  const int total = product.blocks / F::kBlocks,
+            chunk = divide_up(total, divide_up(total, kMostGroups));
+  const Group* groups = static_cast<const Group*>(product.weights) + size_t(pair) * total;
+  auto* inputs = static_cast<const typename F::Input*>(product.inputs) + first_row * stride;
   for (int r = 0; r < rows; ++r) sums[r][0] = sums[r][1] = F32{};
-  for (int b = 0; b < total; b += chunk) {
-    const int count = lesser(chunk, total - b);
-    const Block *packed = blocks + 2 * b, *next = packed + 2 * count;
-    if constexpr (kWidens) {
-      if (rows > tile_rows(F::kSpareRegisters)) {
-        for (int i = 0; i < 2 * count; ++i) F::widen(packed[i], wide[i]);
-        multiply_chunk<F>(wide, count, inputs + b, total, rows, sums, next);
-        continue;
-      }
-    }
-    multiply_chunk<F>(packed, count, inputs + b, total, rows, sums, next);
-  }
+  for (int g = 0; g < total; g += chunk)
+    multiply_chunk<F>(groups + g, lesser(chunk, total - g), inputs + g * F::kBlocks, stride, rows,
+                      sums, wide);
   finish_pair(product, pair, first_row, rows, sums);
 }
 

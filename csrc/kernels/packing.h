@@ -1,7 +1,7 @@
-// Moves weights between a file's rows and panels, for any format.
+// Moves weights between rows of floats and panels.
 #pragma once
 
-#include "kernels/formats.h"
+#include "kernels/float_formats.h"
 
 namespace stretto::STRETTO_ISA {
 
@@ -25,8 +25,8 @@ STRETTO_INLINE void read_stored(const void* row, Format stored, int first, int c
 template <class F>
 [[gnu::flatten]] void pack(const void* const* rows, Format stored, int inputs, void* pair,
                            int panel) {
-  auto* block = static_cast<typename F::Block*>(pair) + panel;
-  for (int first = 0; first < inputs; first += kBlockInputs, block += 2) {
+  auto* group = static_cast<typename F::Group*>(pair);
+  for (int first = 0; first < inputs; first += kBlockInputs) {
     float by_row[kLanes][kBlockInputs] = {}, by_input[kBlockInputs][kLanes];
     for (int lane = 0; lane < kLanes; ++lane)
       if (rows[lane]) read_stored(rows[lane], stored, first, inputs - first, by_row[lane]);
@@ -34,18 +34,22 @@ template <class F>
       for (int lane = 0; lane < kLanes; ++lane) by_input[k][lane] = by_row[lane][k];
     BlockValues values;
     for (int k = 0; k < kBlockInputs; ++k) values[k] = load(by_input[k]);
-    F::pack(values, *block);
+    F::pack(values, *group++, panel);
   }
 }
 
 template <class F>
 [[gnu::flatten]] void unpack_row(const void* pair, int panel, int lane, float* out, int inputs) {
-  auto* block = static_cast<const typename F::Block*>(pair) + panel;
-  for (int first = 0; first < inputs; first += kBlockInputs, block += 2) {
-    BlockValues values;
-    F::unpack(*block, values);
-    for (int k = 0; k < lesser(kBlockInputs, inputs - first); ++k)
-      out[first + k] = values[k].part[lane / kWidth][lane % kWidth];
+  constexpr int kInputs = F::kBlocks * kBlockInputs;
+  auto* group = static_cast<const typename F::Group*>(pair);
+  for (int first = 0; first < inputs; first += kInputs) {
+    BlockValues values[F::kBlocks];
+    F::unpack(*group++, panel, values);
+    const int count = lesser(kInputs, inputs - first);
+#pragma GCC unroll 1
+    for (int k = 0; k < count; ++k)
+      out[first + k] =
+          values[k / kBlockInputs][k % kBlockInputs].part[lane / kWidth][lane % kWidth];
   }
 }
 

@@ -4,37 +4,20 @@
 // keeps one copy of each, and it could be one that this processor cannot run.
 #include "kernels/attention.h"
 #include "kernels/limits.h"
-#include "kernels/linear.h"
 #include "kernels/logits.h"
 #include "kernels/low_rank.h"
-#include "kernels/packing.h"
 #include "kernels/recurrent.h"
 #include "kernels/rowwise.h"
 
 namespace stretto::STRETTO_ISA {
 
-template <class F>
-constexpr FormatKernels kFormat = {sizeof(typename F::Block),
-                                   sizeof(typename F::Input),
-                                   pack<F>,
-                                   unpack_row<F>,
-                                   prepare<F>,
-                                   multiply<F>};
+extern const FormatTable kFormatTable;  // apart, as it takes the longest to compile
 
 template <class E>
 constexpr CacheKernels kCache = {store_position<E>, attend<E>, merge_segments};
 
 extern constexpr Kernels kKernels = {
-    .formats =
-        {
-            // In the order of `Format`.
-            kFormat<PlainFormat<F32Block>>,
-            kFormat<PlainFormat<F16Block>>,
-            kFormat<BF16Format>,
-            kFormat<CodeFormat<8>>,
-            kFormat<CodeFormat<6>>,
-            kFormat<CodeFormat<4>>,
-        },
+    .formats = kFormatTable,
     .caches = {kCache<float>, kCache<uint16_t>, kCache<int8_t>},  // as in `CacheType`
     .q8_low_rank = {narrow<int8_t>, apply_low_rank<int8_t>},
     .f16_low_rank = {narrow<uint16_t>, apply_low_rank<uint16_t>},

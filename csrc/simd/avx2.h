@@ -1,4 +1,4 @@
-// AVX2, with FMA and F16C.
+// AVX2 with FMA and F16C, plain or with STRETTO_VNNI.
 #pragma once
 
 #include <immintrin.h>
@@ -35,6 +35,16 @@ STRETTO_INLINE void store_bytes(int8_t* to, Ints values) {
   write(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
 }
 
+STRETTO_INLINE Ints look_up(const uint8_t* table, Ints indices) {
+  const __m256i tables = _mm256_broadcastsi128_si256(read<__m128i>(table));
+  return Ints(_mm256_shuffle_epi8(tables, __m256i(indices)));
+}
+
+#ifdef STRETTO_VNNI
+STRETTO_INLINE Ints add_byte_quads(Ints sum, Ints codes, Ints inputs) {
+  return Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(codes), __m256i(inputs)));
+}
+#else
 STRETTO_INLINE Ints multiply_byte_pairs(Ints codes, Ints inputs) {
   return Ints(_mm256_maddubs_epi16(__m256i(codes), __m256i(inputs)));
 }
@@ -42,6 +52,7 @@ STRETTO_INLINE Ints multiply_byte_pairs(Ints codes, Ints inputs) {
 STRETTO_INLINE Ints add_halves(Ints pairs) {
   return Ints(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1)));
 }
+#endif
 
 }  // namespace stretto::STRETTO_ISA
 

@@ -43,15 +43,14 @@ STRETTO_INLINE void store_bytes(int8_t* to, Ints values) {
   write(to, __builtin_convertvector(values, Vector<int8_t, kWidth>));
 }
 
+STRETTO_INLINE Ints look_up(const uint8_t* table, Ints indices) {
+  return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), __m512i(indices)));
+}
+
 #ifdef STRETTO_VNNI
-template <int Bits>
-struct ByteDot {
-  STRETTO_INLINE static int32_t seed(int32_t correction) { return correction; }
-  STRETTO_INLINE static Ints add(Ints sum, Ints codes, Ints inputs) {
-    return pin(Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(inputs))));
-  }
-  STRETTO_INLINE static Ints finish(Ints sum) { return sum; }
-};
+STRETTO_INLINE Ints add_byte_quads(Ints sum, Ints codes, Ints inputs) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(inputs)));
+}
 #else
 STRETTO_INLINE Ints multiply_byte_pairs(Ints codes, Ints inputs) {
   return Ints(_mm512_maddubs_epi16(__m512i(codes), __m512i(inputs)));
@@ -71,6 +70,4 @@ STRETTO_INLINE Floats dot_bf16(Floats sum, Ints weights, Ints inputs) {
 
 }  // namespace stretto::STRETTO_ISA
 
-#ifndef STRETTO_VNNI
 #include "simd/x86_dot.h"
-#endif

@@ -69,6 +69,12 @@ STRETTO_INLINE F32 load(const float* from) {
 STRETTO_INLINE F32 load(const uint16_t* halves) {
   return from_parts<Floats>([=](int lane) { return load_halves(halves + lane); });
 }
+STRETTO_INLINE F32 load_bf16(const uint16_t* from) {
+  return from_parts<Floats>([=](int lane) {
+    return Floats(__builtin_convertvector(read<Vector<uint16_t, kWidth>>(from + lane), Words)
+                  << 16);
+  });
+}
 STRETTO_INLINE F32 load(const int8_t* from) {
   return from_parts<Floats>([=](int lane) { return load_bytes(from + lane); });
 }
@@ -89,12 +95,18 @@ STRETTO_INLINE void store(int8_t* to, const I32& values) {
   unroll<kParts>([&](int i) { store_bytes(to + i * kWidth, values.part[i]); });
 }
 
+// Out of line, or every kernel would hold many unrolled copies of this rare loop.
+[[gnu::noinline, gnu::cold]] inline void copy_floats(float* to, const float* from, int count) {
+  for (int i = 0; i < count; ++i) to[i] = from[i];
+}
+
 // These two touch only the first `count` elements. A count outside 0..16 is clamped.
 STRETTO_INLINE F32 load(const float* from, int count, float fill = 0) {
   if (count >= kLanes) [[likely]]
     return load(from);
   float padded[kLanes];
-  for (int i = 0; i < kLanes; ++i) padded[i] = i < count ? from[i] : fill;
+  store(padded, splat(fill));
+  copy_floats(padded, from, count);
   return load(padded);
 }
 STRETTO_INLINE void store(float* to, const F32& values, int count) {
@@ -102,7 +114,7 @@ STRETTO_INLINE void store(float* to, const F32& values, int count) {
     return store(to, values);
   float padded[kLanes];
   store(padded, values);
-  for (int i = 0; i < count; ++i) to[i] = padded[i];
+  copy_floats(to, padded, count);
 }
 
 STRETTO_INLINE F32 as_floats(const I32& bits) {

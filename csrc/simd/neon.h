@@ -34,6 +34,10 @@ STRETTO_INLINE void store_bytes(int8_t* to, Ints values) {
   write(to, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
 }
 
+STRETTO_INLINE Ints look_up(const uint8_t* table, Ints indices) {
+  return vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_s32(indices)));
+}
+
 // The instruction multiplies signed bytes. Narrow codes are such already; eight-bit ones become so
 // by losing their offset, and then need no correction.
 template <int Bits>

@@ -44,6 +44,14 @@ STRETTO_INLINE void store_bytes(int8_t* to, Ints values) {
   write(to, __builtin_convertvector(values, Vector<int8_t, kWidth>));
 }
 
+// Replaces each byte, which is below 16, by that entry of the table.
+STRETTO_INLINE Ints look_up(const uint8_t* table, Ints indices) {
+  auto bytes = bit_cast<Vector<uint8_t, 4 * kWidth>>(indices);
+#pragma GCC unroll 1
+  for (int i = 0; i < 4 * kWidth; ++i) bytes[i] = table[bytes[i]];
+  return bit_cast<Ints>(bytes);
+}
+
 // Sums, in each lane, four unsigned codes of `Bits` bits times four signed inputs. A sum starts as
 // the `seed` of the correction for the codes' offset, and at most eight `add`s come before
 // `finish`.

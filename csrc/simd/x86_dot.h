@@ -1,8 +1,18 @@
-// `ByteDot` for x86 without VNNI, at either width. The including header gives the two multiplies.
+// `ByteDot` for x86, at either width. The including header gives the multiplies.
 #pragma once
 
 namespace stretto::STRETTO_ISA {
 
+#ifdef STRETTO_VNNI
+template <int Bits>
+struct ByteDot {
+  STRETTO_INLINE static int32_t seed(int32_t correction) { return correction; }
+  STRETTO_INLINE static Ints add(Ints sum, Ints codes, Ints inputs) {
+    return pin(add_byte_quads(sum, codes, inputs));
+  }
+  STRETTO_INLINE static Ints finish(Ints sum) { return sum; }
+};
+#else
 using Shorts = Vector<uint16_t, 2 * kWidth>;
 
 template <int Bits>
@@ -22,5 +32,6 @@ struct ByteDot {
   }
   STRETTO_INLINE static Ints finish(Ints sum) { return kNarrow ? add_halves(sum) : sum; }
 };
+#endif
 
 }  // namespace stretto::STRETTO_ISA

@@ -67,7 +67,7 @@ def as_packed(native, weights, format):
     tests, and a near tie between two scales may fall either way.
     """
     values = unpack(native, pack(native, [weights], format))
-    return TorchMatrix(torch.from_numpy(values), CODE_BITS.get(format))
+    return TorchMatrix(torch.from_numpy(values), ((len(values), format),))
 
 
 def ruin(store, blocks):

@@ -50,12 +50,9 @@ def eventually(condition):
 
 
 def test_the_instruction_sets_are_those_that_the_system_reports():
-    flags, wanted = set(Path("/proc/cpuinfo").read_text().split()), ["portable"]
-    for isa, needs in NEEDS[platform.machine()].items():
-        if not needs <= flags:
-            break
-        wanted.append(isa)
-    assert _core.instruction_sets() == wanted
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    wanted = [isa for isa, needs in NEEDS[platform.machine()].items() if needs <= flags]
+    assert _core.instruction_sets() == ["portable", *wanted]
 
 
 def test_the_best_instruction_set_is_the_default(monkeypatch):
@@ -97,7 +94,7 @@ def test_the_gil_is_free_during(call):
     out, f32 = np.empty_like(x), _core.Format.f32
     work = {
         "run": lambda: program.run(out, [x], [], [], [], []),
-        "matrix": lambda: device.matrix([x], f32, f32, False),
+        "matrix": lambda: device.matrix([(x, f32)], 4096, None, False),
         "argmax": lambda: device.argmax(x),
         "draw": lambda: device.draw(x, [0], [0], [0.9], [0.5]),
         "score": lambda: device.score(x, [0] * 64, [1] * 64),

@@ -238,7 +238,7 @@ def test_attention_needs_a_store_and_a_layer_that_exist(store, layer):
     [
         ("inputs differ", "f32", [(4, 8), (4, 7)], False),
         ("a side", "f32", [(0, 8)], False),
-        ("a side", "f32", [(4, 0)], False),
+        ("each side", "f32", [(4, 0)], False),
         ("not of that format", "bf16", [(4, 8)], False),
         ("two parts of one size", "f32", [(4, 8)], True),
         ("two parts of one size", "f32", [(4, 8), (5, 8)], True),

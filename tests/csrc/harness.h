@@ -83,7 +83,9 @@ inline float round_to_bf16(float value) { return round_to_bits(value, 8, -133); 
 
 inline double silu(double x) { return x / (1 + std::exp(-x)); }
 
-constexpr const char* kFormatNames[kFormats] = {"f32", "f16", "bf16", "q8", "q6", "q4"};
+constexpr const char* kFormatNames[kFormats] = {"f32",  "f16",  "bf16",   "q8",     "q6",   "q4",
+                                                "q4_1", "q5_0", "q5_1",   "q2_k",   "q3_k", "q4_k",
+                                                "q5_k", "q6_k", "iq4_nl", "iq4_xs", "mxfp4"};
 
 // One instruction set under test.
 struct Subject {

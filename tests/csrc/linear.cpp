@@ -3,6 +3,7 @@
 #include <numbers>
 #include <numeric>
 
+#include "gguf.h"
 #include "harness.h"
 
 namespace stretto::checks {
@@ -27,16 +28,19 @@ Matrix pack(Device& device, const Array& weights, Format format, bool gated) {
   const int first = weights.rows / 2;
   std::vector<StoredRows> parts = {{weights[first], weights.rows - first}};
   if (first > 0) parts.insert(parts.begin(), {weights[0], first});
-  return Matrix(device, parts, Format::f32, weights.width, format, gated);
+  return Matrix(device, parts, weights.width, format, gated);
+}
+
+Array values_of(Subject& subject, const Matrix& table) {
+  Batch batch = stateless_batch(0, table.outputs());
+  std::iota(batch.token_ids.begin(), batch.token_ids.end(), 0);
+  const auto emit = [&](Program& p, View to, auto&) { instructions::embed(p, to, table); };
+  return run(subject.shared, {}, table.inputs(), emit, batch);
 }
 
 // The values that a format holds in place of these weights.
 Array held(Subject& subject, const Array& weights, Format format) {
-  const Matrix table = pack(*subject.shared, weights, format, false);
-  Batch batch = stateless_batch(0, weights.rows);
-  std::iota(batch.token_ids.begin(), batch.token_ids.end(), 0);
-  const auto emit = [&](Program& p, View to, auto&) { instructions::embed(p, to, table); };
-  return run(subject.shared, {}, weights.width, emit, batch);
+  return values_of(subject, pack(*subject.shared, weights, format, false));
 }
 
 // For weights within 1 of zero.
@@ -89,12 +93,15 @@ Sum gate(Sum gate, Sum up) {
 
 class ProductCase {
  public:
-  ProductCase(Subject& subject, const Array& weights, Format format, bool gated, Floats bias)
+  ProductCase(Subject& subject, const Matrix& matrix, Array values, Floats bias)
       : subject_(subject),
-        matrix_(pack(*subject.alone, weights, format, gated)),
-        values_(held(subject, weights, format)),
+        matrix_(matrix),
+        values_(std::move(values)),
         bias_(std::move(bias)),
-        width_(weights.rows / (gated ? 2 : 1)) {}
+        width_(matrix.outputs() / (matrix.gated() ? 2 : 1)) {}
+  ProductCase(Subject& subject, const Array& weights, Format format, bool gated, Floats bias)
+      : ProductCase(subject, pack(*subject.alone, weights, format, gated),
+                    held(subject, weights, format), std::move(bias)) {}
 
   const Array& values() const { return values_; }
 
@@ -206,12 +213,62 @@ void check_lossless(Subject& subject, Format format) {
       wanted[row][fraction] = sign ? -size : size;
     }
   }
-  const StoredRows part{stored.data(), wanted.rows};
-  const Matrix table(*subject.shared, {&part, 1}, format, width, format, false);
-  Batch batch = stateless_batch(0, wanted.rows);
-  std::iota(batch.token_ids.begin(), batch.token_ids.end(), 0);
-  const auto emit = [&](Program& p, View to, auto&) { instructions::embed(p, to, table); };
-  expect_same_bits(run(subject.shared, {}, width, emit, batch), wanted, "a stored value");
+  const StoredRows part{stored.data(), wanted.rows, format};
+  const Matrix table(*subject.shared, {&part, 1}, width, format, false);
+  expect_same_bits(values_of(subject, table), wanted, "a stored value");
+}
+
+// Where the high byte of each of a GGUF block's scales is, counted back from the end if negative.
+std::vector<int> scale_bytes(Format format) {
+  using enum Format;
+  if (format == q2_k) return {-3, -1};
+  if (format == q3_k || format == q6_k) return {-1};
+  return coding_of(format).minimum ? std::vector{1, 3} : std::vector{format == mxfp4 ? 0 : 1};
+}
+
+// Any bytes are a block, as long as its scales are sane. Each block of the first row is all ones.
+std::vector<uint8_t> random_blocks(Format format, int rows, int inputs, Random& random) {
+  const int block_bytes = gguf_type(format).block_bytes;
+  const size_t row_bytes = stored_row_bytes(format, inputs);
+  std::vector<uint8_t> bytes(rows * row_bytes, 0xff);
+  for (size_t i = row_bytes; i < bytes.size(); ++i) bytes[i] = uint8_t(random.below(256));
+  for (size_t block = 0; block < bytes.size(); block += block_bytes)
+    for (int at : scale_bytes(format))
+      bytes[block + (at + block_bytes) % block_bytes] =
+          uint8_t(format == Format::mxfp4 ? 122 + random.below(4)
+                                          : random.below(2) << 7 | (0x14 + random.below(8)));
+  return bytes;
+}
+
+// That the values are the file's is checked in Python, against the gguf package. Here they are the
+// terms of the sum, in a matrix whose last rows are of another type.
+void check_gguf_type(Subject& subject, Format format, Random& random) {
+  constexpr int kInputs = 768, kFirst = 37, kOthers = 5, kRows = 28;
+  const std::string name = kFormatNames[int(format)];
+  const Format other = format == Format::q8 ? Format::q4_k : Format::q8;
+  const auto first = random_blocks(format, kFirst, kInputs, random);
+  const auto others = random_blocks(other, kOthers, kInputs, random);
+  const StoredRows parts[] = {{first.data(), kFirst, format}, {others.data(), kOthers, other}};
+  Array values{kFirst + kOthers, kInputs, {}};
+  for (const StoredRows& part : parts) {
+    const Array rows = values_of(subject, Matrix(*subject.alone, {&part, 1}, kInputs, {}, false));
+    values.values.insert(values.values.end(), rows.values.begin(), rows.values.end());
+  }
+  subject.record("repack_" + name, values.values);
+
+  const ProductCase product(subject, Matrix(*subject.shared, parts, kInputs, {}, false), values,
+                            random.floats(values.rows));
+  Array x = exact_inputs(kRows, kInputs, random);
+  for (int k = 0; k < kInputs; ++k) x[0][k] = k % 2 ? 0 : 127.0f / 128;
+  product.expect_right(x, product.multiply(subject.shared, {x}), 0);
+
+  x = random.array(kRows, kInputs);
+  std::fill_n(x[0], kInputs, 1.0f);  // the greatest inputs, to meet the greatest codes
+  const Array out = product.multiply(subject.shared, {x});
+  subject.record("gguf_" + name, out.values);
+  product.expect_right(x, out, 1.001 / 127);
+  product.expect_same_in_pieces(x, out);
+  product.expect_same_fused(x, random);
 }
 
 void check_activations(Subject& subject) {
@@ -367,7 +424,7 @@ void check_experts(Subject& subject, Format format, int rows, int top_k, Random&
 void check_linear(Subject& subject) {
   subject.doing = "activations";
   check_activations(subject);
-  for (int index = 0; index < kFormats; ++index) {
+  for (int index = 0; index <= int(Format::q4); ++index) {
     const Format format = Format(index);
     Random random;
     subject.doing = kFormatNames[index];
@@ -381,6 +438,11 @@ void check_linear(Subject& subject) {
     for (bool gated : {false, true}) check_adapters(subject, format, gated, random);
     for (int top_k : {1, 4}) check_experts(subject, format, 5, top_k, random);
     if (format == Format::q4) check_experts(subject, format, kMostProductRows + 3, 2, random);
+  }
+  for (int index = int(Format::q8); index < kFormats; ++index) {
+    Random random;
+    subject.doing = std::string("GGUF's ") + kFormatNames[index];
+    if (Format(index) != Format::q6) check_gguf_type(subject, Format(index), random);
   }
 }
 

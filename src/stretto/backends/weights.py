@@ -80,6 +80,9 @@ class Matrix(Protocol):
     @property
     def nbytes(self) -> int: ...
 
+    @property
+    def quantised(self) -> bool: ...
+
 
 @dataclass(frozen=True, eq=False)
 class Linear:

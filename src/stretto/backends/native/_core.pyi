@@ -21,6 +21,17 @@ class Format(enum.Enum):
     q8 = 3
     q6 = 4
     q4 = 5
+    q4_1 = 6
+    q5_0 = 7
+    q5_1 = 8
+    q2_k = 9
+    q3_k = 10
+    q4_k = 11
+    q5_k = 12
+    q6_k = 13
+    iq4_nl = 14
+    iq4_xs = 15
+    mxfp4 = 16
 
 class Matrix:
     @property
@@ -71,7 +82,11 @@ class Device:
     @property
     def busy_s(self) -> float: ...
     def matrix(
-        self, parts: Sequence[NDArray[Any]], stored: Format, format: Format, gated: bool
+        self,
+        parts: Sequence[tuple[NDArray[Any], Format]],
+        inputs: int,
+        format: Format | None,
+        gated: bool,
     ) -> Matrix: ...
     def adapter(
         self, modules: Sequence[tuple[Any, int, _Floats, _Floats, float]], format: Format

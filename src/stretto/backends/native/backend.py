@@ -13,9 +13,21 @@ from stretto.backends.native.profile import Profiler
 from stretto.backends.native.program import NativePass
 from stretto.backends.native.store import NativeBlockStore, padded
 from stretto.backends.state import StateGroup
-from stretto.backends.weights import AdapterFormat, LowRank, Matrix, Stored, WeightFormat
+from stretto.backends.weights import (
+    BLOCK_TYPES,
+    AdapterFormat,
+    LowRank,
+    Matrix,
+    Stored,
+    WeightFormat,
+)
 from stretto.config import KVCacheDtype
 from stretto.errors import ModelError
+
+_FORMATS = {
+    name: _core.Format[{"Q8_0": "q8", "Q4_0": "q4"}.get(name, name.lower())]
+    for name in (*_core.Format.__members__, *BLOCK_TYPES)
+}
 
 
 class NativeBackend:
@@ -34,11 +46,9 @@ class NativeBackend:
     def matrix(
         self, parts: Sequence[Stored], format: WeightFormat | None, *, gated: bool = False
     ) -> Matrix:
-        if len({part.format for part in parts}) > 1 or parts[0].quantised:
-            parts = [Stored("f32", part.to_float32()) for part in parts]
-        stored = _core.Format[parts[0].format]
-        held = _core.Format[format] if format else stored
-        return self._device.matrix([p.data for p in parts], stored, held, gated)
+        arrays = [(part.data, _FORMATS[part.format]) for part in parts]
+        inputs = parts[0].shape[-1] if parts else 0
+        return self._device.matrix(arrays, inputs, _FORMATS[format] if format else None, gated)
 
     def vector(self, values: NDArray[np.float32]) -> memoryview:
         """Instructions copy their vectors, and read a memoryview much faster than an array."""

@@ -31,8 +31,7 @@ class TorchBackend:
     def matrix(
         self, parts: Sequence[Stored], format: WeightFormat | None, *, gated: bool = False
     ) -> Matrix:
-        values = torch.cat([self.vector(part.to_float32()) for part in parts])
-        return make_matrix(values, format or "f32")
+        return make_matrix(parts, format)
 
     def vector(self, values: NDArray[np.float32]) -> Tensor:
         return torch.from_numpy(values)

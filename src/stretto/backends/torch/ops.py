@@ -12,7 +12,7 @@ from torch.nn import functional
 from stretto.backends.backend import Batch
 from stretto.backends.state import locate_layer
 from stretto.backends.torch.state import TorchBlockStore, TorchSlotStore, TorchStore
-from stretto.backends.torch.weights import TorchMatrix, round_activations
+from stretto.backends.torch.weights import TorchMatrix
 from stretto.backends.weights import (
     MLP,
     Activation,
@@ -47,8 +47,9 @@ class TorchOps:
 
     def linear(self, x: Tensor, weights: Linear) -> Tensor:
         matrix = cast(TorchMatrix, weights.matrix)
-        rounded = x if matrix.bits is None else round_activations(x, matrix.bits)
-        y = functional.linear(rounded, matrix.values, weights.bias)
+        y = matrix.multiply(x)
+        if weights.bias is not None:
+            y += weights.bias
         for rows, adapter in zip(self._rows, self._batch.adapters, strict=False):
             if adapter is not None:
                 adapter.add_to(y[rows], x[rows], matrix)

@@ -2,21 +2,33 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import get_args
 
 import torch
 from torch import Tensor
 
-from stretto.backends.weights import LowRank, Matrix, WeightFormat
+from stretto.backends.weights import FloatFormat, LowRank, Matrix, Stored, WeightFormat
 
 _BLOCK = 32
 _BITS = {"q8": 8, "q6": 6, "q4": 4}
 _TRIALS = 9
+_FLOAT_FORMATS = get_args(FloatFormat)
+_EIGHT_BIT_LEVELS = ("q8", "Q8_0", "IQ4_NL", "IQ4_XS")
 
 
 @dataclass(frozen=True, eq=False)
 class TorchMatrix:
     values: Tensor
-    bits: int | None  # if it is quantised
+    sections: tuple[tuple[int, str], ...]  # counts of outputs, and the format that holds each
+
+    def multiply(self, x: Tensor) -> Tensor:
+        counts, formats = zip(*self.sections, strict=True)
+        parts = zip(self.values.split(counts), formats, strict=True)
+        return torch.cat([_round_inputs(x, format) @ values.T for values, format in parts], dim=1)
+
+    @property
+    def quantised(self) -> bool:
+        return self.sections[0][1] not in _FLOAT_FORMATS
 
     @property
     def outputs(self) -> int:
@@ -43,19 +55,26 @@ class TorchAdapter:
             y[:, first : first + len(b)] += x @ a.T @ b.T
 
 
-def make_matrix(values: Tensor, format: WeightFormat) -> TorchMatrix:
-    bits = _BITS.get(format)
-    return TorchMatrix(values if bits is None else _round_weights(values, bits), bits)
+def make_matrix(parts: Sequence[Stored], format: WeightFormat | None) -> TorchMatrix:
+    values, sections = [], []
+    for part in parts:
+        held = format if format and not part.quantised else part.format
+        floats = torch.from_numpy(part.to_float32())
+        values.append(_round_weights(floats, _BITS[held]) if held in _BITS else floats)
+        sections.append((len(floats), held))
+    return TorchMatrix(torch.cat(values), tuple(sections))
 
 
-def round_activations(x: Tensor, bits: int) -> Tensor:
-    """To int8, with a scale for each block of each token.
+def _round_inputs(x: Tensor, format: str) -> Tensor:
+    """For quantised weights: to int8, with a scale for each block of each token.
 
-    For eight-bit weights, the sum of each two neighbours must fit as well.
+    Where weights have eight-bit levels, the sum of each two neighbours must fit as well.
     """
+    if format in _FLOAT_FORMATS:
+        return x
     blocks = _to_blocks(x)
     reach = blocks.abs().amax(-1, keepdim=True)
-    if bits == 8:
+    if format in _EIGHT_BIT_LEVELS:
         sums = blocks[..., 0::2] + blocks[..., 1::2]
         reach = torch.maximum(reach, sums.abs().amax(-1, keepdim=True))
     scale = reach / 127

@@ -1,0 +1,111 @@
+// The formats of float weights, which meet float inputs. `kernels/linear.h` says what a format is.
+#pragma once
+
+#include "simd/lanes.h"
+#include "weights.h"
+
+namespace stretto::STRETTO_ISA {
+
+using BlockValues = F32[kBlockInputs];
+
+// `Self::weights(group, panel, quad, k)` gives the 16 weights of input `quad + k`.
+template <class Self>
+struct FloatFormat {
+  struct Input {
+    float values[kBlockInputs];
+  };
+  static constexpr int kBlocks = 1, kSpareRegisters = 2;
+
+  STRETTO_INLINE static void convert(const F32& low, const F32& high, Input& input) {
+    store(input.values, low);
+    store(input.values + kLanes, high);
+  }
+
+  template <int R, int P, class Group, class Pace>
+  STRETTO_INLINE static void accumulate(const Group& group, int panel, const Input* inputs,
+                                        size_t stride, F32* sums, Pace pace) {
+    pace();
+    F32 tile[R][P];
+    unroll<R * P>([&](int i) { tile[i / P][i % P] = sums[i / P * 2 + i % P]; });
+#pragma GCC unroll 1
+    for (int quad = 0; quad < kBlockInputs; quad += 4) {
+      unroll<4>([&](int k) {
+        F32 weights[P];
+        unroll<P>([&](int p) { weights[p] = Self::weights(group, panel + p, quad, k); });
+        unroll<R>([&](int r) {
+          const F32 x = splat(inputs[r * stride].values[quad + k]);
+          unroll<P>([&](int p) { tile[r][p] = fma(weights[p], x, tile[r][p]); });
+        });
+      });
+    }
+    unroll<R * P>([&](int i) { sums[i / P * 2 + i % P] = tile[i / P][i % P]; });
+  }
+
+  template <class Group>
+  STRETTO_INLINE static void unpack(const Group& group, int panel, BlockValues* values) {
+    for (int k = 0; k < kBlockInputs; ++k)
+      values[0][k] = Self::weights(group, panel, k & ~3, k & 3);
+  }
+};
+
+template <class Element>
+struct PlainFormat : FloatFormat<PlainFormat<Element>> {
+  using Group = FloatGroup<Element>;
+  STRETTO_INLINE static F32 weights(const Group& group, int panel, int quad, int k) {
+    return load(group.values[panel][quad + k]);
+  }
+  STRETTO_INLINE static void pack(const BlockValues& values, Group& group, int panel) {
+    for (int k = 0; k < kBlockInputs; ++k) store(group.values[panel][k], values[k]);
+  }
+};
+
+// To nearest, ties to even, in the low half of each lane.
+STRETTO_INLINE I32 to_bf16(const F32& values) {
+  const auto round = [](Floats x) {
+    return Ints((Words(x) + 0x7fff + (Words(x) >> 16 & 1)) >> 16);
+  };
+  return each(round, values);
+}
+
+struct BF16Format : FloatFormat<BF16Format> {
+  using Group = BF16Group;
+  STRETTO_INLINE static F32 weights(const Group& group, int panel, int quad, int k) {
+    const I32 pair = load(group.pairs[panel][quad / 2 + k / 2]);
+    return as_floats(k % 2 ? pair & splat(~0xffff) : pair << 16);
+  }
+  STRETTO_INLINE static void pack(const BlockValues& values, Group& group, int panel) {
+    for (int k = 0; k < kBlockInputs; k += 2)
+      store(group.pairs[panel][k / 2], to_bf16(values[k]) | to_bf16(values[k + 1]) << 16);
+  }
+
+#ifdef STRETTO_BF16  // inputs are rounded to bfloat16 too, and two are multiplied at once
+  struct Input {
+    uint16_t values[kBlockInputs];
+  };
+
+  STRETTO_INLINE static void convert(const F32& low, const F32& high, Input& input) {
+    using Halves = Vector<uint16_t, kLanes>;
+    write(input.values, __builtin_convertvector(to_bf16(low).part[0], Halves));
+    write(input.values + kLanes, __builtin_convertvector(to_bf16(high).part[0], Halves));
+  }
+
+  template <int R, int P, class Pace>
+  STRETTO_INLINE static void accumulate(const Group& group, int panel, const Input* inputs,
+                                        size_t stride, F32* sums, Pace pace) {
+    pace();
+    Floats tile[R][P];
+    unroll<R * P>([&](int i) { tile[i / P][i % P] = sums[i / P * 2 + i % P].part[0]; });
+#pragma GCC unroll 4
+    for (int pair = 0; pair < kBlockInputs / 2; ++pair) {
+      unroll<R * P>([&](int i) {
+        const Ints x = read<int32_t>(inputs[i / P * stride].values + 2 * pair) - Ints{};
+        Floats& sum = tile[i / P][i % P];
+        sum = dot_bf16(sum, read<Ints>(group.pairs[panel + i % P][pair]), x);
+      });
+    }
+    unroll<R * P>([&](int i) { sums[i / P * 2 + i % P].part[0] = tile[i / P][i % P]; });
+  }
+#endif
+};
+
+}  // namespace stretto::STRETTO_ISA
