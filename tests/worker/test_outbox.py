@@ -30,12 +30,12 @@ def wire():
 
 
 def test_short_steps_arrive_together_in_order_and_within_a_frame(wire):
-    writes = [tokens for at_ms in range(0, 100, 5) if (tokens := wire.land(at_ms))]
-    assert writes[:3] == [[0], [5, 10, 15], [20, 25, 30]]
+    writes = [tokens for at_ms in range(0, 100, 10) if (tokens := wire.land(at_ms))]
+    assert writes[:3] == [[0], [10, 20, 30], [40, 50, 60]]
 
 
 def test_long_steps_are_never_held(wire):
-    assert [wire.land(at_ms) for at_ms in (0, 10, 20, 500)] == [[0], [10], [20], [500]]
+    assert [wire.land(at_ms) for at_ms in (0, 20, 40, 500)] == [[0], [20], [40], [500]]
 
 
 def test_news_of_a_prefill_does_not_hold_back_the_first_token(wire):

@@ -14,7 +14,7 @@ from stretto.engine.sequence import Sequence
 from stretto.outputs import FinishReason, RequestStatus
 
 _NOTHING = Outcome()
-_DECODE = RequestStatus.DECODE
+_PREFILL, _DECODE, _PAUSED = RequestStatus.PREFILL, RequestStatus.DECODE, RequestStatus.PAUSED
 
 
 class Scheduler:
@@ -50,7 +50,10 @@ class Scheduler:
     def plan(self) -> Plan:
         """Puts the next step's sequences in flight. An empty plan needs no landing."""
         running, admission = self.roster.running, self._admission
-        stalled = [s for s in running.copy() if s in running and not admission.make_room(s)]
+        # Making room for one may pause a later one.
+        stalled = [
+            s for s in running.copy() if s.status is not _PAUSED and not admission.make_room(s)
+        ]
         lent = admission.admit(self._tokens()) if self.roster.waiting and not stalled else {}
         budget = self._tokens()  # a prompt that has just started may be deep in a cached prefix
         plan: Plan = []
@@ -92,12 +95,12 @@ class Scheduler:
         start = sequence.planned
         self._cache.grow(sequence.holding, end)
         samples = end == sequence.known and sequence.max_tokens > 0
-        if sequence.status is RequestStatus.PREFILL:
+        if sequence.status is _PREFILL:
             encoded = len(sequence.request.encoder_token_ids) if start < 0 <= end else 0
             sequence.prefill_tokens += max(end, 0) - max(start, 0) + encoded
         if samples:
             sequence.known += 1
-            sequence.status = RequestStatus.DECODE
+            sequence.status = _DECODE
         sequence.in_flight += 1
         return Span(sequence, start, end, samples)
 

@@ -27,6 +27,8 @@ class Sequence:
         self.choice = choice
         self.rank = (request.priority, arrival)  # its place in the queue; lower goes first
         self.max_tokens = params.max_tokens
+        # The most positions that it will compute. Its last token is never fed back.
+        self.final_length = len(prompt) + max(params.max_tokens - 1, 0)
         self.stop_token_ids = frozenset(params.stop_token_ids or ())
         self.token_ids = list(prompt)  # and then the output
         self.row = Row(params, choice, prompt, [], request.bad_word_ids)
@@ -60,11 +62,6 @@ class Sequence:
     @property
     def planned(self) -> int:
         return self.holding.planned
-
-    @property
-    def final_length(self) -> int:
-        """The most positions that it will compute. Its last token is never fed back."""
-        return len(self.request.prompt_token_ids) + max(self.max_tokens - 1, 0)
 
     @property
     def gap(self) -> int:

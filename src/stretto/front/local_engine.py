@@ -1,9 +1,8 @@
 """Runs requests on a stage in the caller's own process and thread."""
 
-import signal
 import threading
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -11,6 +10,7 @@ from stretto.config import EngineConfig
 from stretto.errors import EngineError
 from stretto.front.codec import Codec
 from stretto.front.intake import Intake
+from stretto.front.interrupts import Interrupts
 from stretto.front.open_request import OpenRequest
 from stretto.loading.adapter import require_adapter_files
 from stretto.loading.hub import resolve_model
@@ -48,20 +48,23 @@ class LocalEngine:
     def steps(self, requests: Sequence[OpenRequest]) -> Generator[None, None, None]:
         """Yields after each step. Closing it, or Ctrl-C, cancels the requests that are left."""
         waiting = {request.record.request.request_id: request for request in requests}
-        with self._turn:
+        with self._turn, Interrupts() as interrupts:
             try:
-                with _interrupts_deferred():
-                    for request in requests:
-                        self.stage.add(request.record.request)
+                interrupts.defer(partial(self._add, requests))
                 while waiting:
-                    with _interrupts_deferred():
-                        self._step(waiting)
+                    interrupts.defer(partial(self._step, waiting))
                     yield
             finally:
-                with _interrupts_deferred():
-                    for request_id, request in waiting.items():
-                        self.stage.abort(request_id)
-                        request.end()
+                interrupts.defer(partial(self._cancel, waiting))
+
+    def _add(self, requests: Sequence[OpenRequest]) -> None:
+        for request in requests:
+            self.stage.add(request.record.request)
+
+    def _cancel(self, waiting: dict[str, OpenRequest]) -> None:
+        for request_id, request in waiting.items():
+            self.stage.abort(request_id)
+            request.end()
 
     def _step(self, waiting: dict[str, OpenRequest]) -> None:
         if not self.stage.launch():
@@ -75,26 +78,3 @@ class LocalEngine:
                 request.apply(update, result.landed_at_s, self.stage.abort)
                 if request.record.finished:
                     del waiting[update.request_id]
-
-
-@contextmanager
-def _interrupts_deferred() -> Iterator[None]:
-    """Holds Ctrl-C back to the end of the block: a stage cut off midway could not be used again."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    interrupted = False
-
-    def remember(*_: object) -> None:
-        nonlocal interrupted
-        interrupted = True
-        signal.signal(signal.SIGINT, handler)  # so that a second one gets out of a step that hangs
-
-    signal.signal(signal.SIGINT, remember)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    if interrupted:
-        handler(signal.SIGINT, None)

@@ -1,7 +1,7 @@
 """Sends the worker's reports, and those of very short steps several at a time.
 
-Each write wakes the front and then a client, on the cores that the model is using. That costs about
-0.3 ms, a tenth of a small model's step, and nobody can see text arrive faster than a screen draws.
+Each write wakes the front and then a client, on the cores that the model is using. For one stream
+that costs a tenth of a small model's step, and text that comes 30 times a second looks continuous.
 """
 
 import math
@@ -11,7 +11,7 @@ from stretto.engine.request import StepResult
 from stretto.worker import messages
 from stretto.worker.framing import frame
 
-_HOLD_S = 1 / 60
+_HOLD_S = 1 / 30
 
 
 class Outbox:
