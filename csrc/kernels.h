@@ -99,8 +99,9 @@ static constexpr int window_start(int position, int window) {
   return position < window ? 0 : position + 1 - window;
 }
 
-// A row's attention over some segments: `padded_dim` weighted sums, then its peak score and mass.
-static constexpr int partial_floats(int padded_dim) { return padded_dim + kLanes; }
+// A query's attention over some segments: `padded_dim` weighted sums, then its mass by lane, and
+// then its peak score in every lane.
+static constexpr int partial_floats(int padded_dim) { return padded_dim + 2 * kLanes; }
 
 struct CacheKernels {
   void (*store)(const PagedLayer&, int block, int slot, int head, const float* k, const float* v);

@@ -66,8 +66,10 @@ void attend(Device& device, CacheType type, const Attention& attention, const At
     return piece;
   };
   device.pool.run(heads * pieces, [&](int item, int thread) {
-    const Queries next = item + 1 < heads * pieces ? piece_of(item + 1) : Queries{};
-    kernels.attend(attention, piece_of(item), next, device.scratch(thread));
+    // Each thread starts on an even share of the items, and would waste a fetch of another's.
+    const bool mine = int64_t(item + 1) * device.pool.threads() / (heads * pieces) == thread;
+    kernels.attend(attention, piece_of(item), mine ? piece_of(item + 1) : Queries{},
+                   device.scratch(thread));
     const Queries all = bundle_of(item);
     if (!all.partials) return;
     auto& count = ended[all.kv_head * plan.bundles.size() + plan.pieces[item % pieces].bundle];

@@ -8,23 +8,26 @@
 
 namespace stretto::STRETTO_ISA {
 
-// The partial of no positions at all.
-STRETTO_INLINE void clear(float* partial, int padded_dim) {
+STRETTO_INLINE void start_partial(float* partial, int padded_dim, const F32& mass,
+                                  const F32& peak) {
   for (int d = 0; d < padded_dim; d += kLanes) store(partial + d, F32{});
-  partial[padded_dim] = -kInfinity;
-  partial[padded_dim + 1] = 0;
+  store(partial + padded_dim, mass);
+  store(partial + padded_dim + kLanes, peak);
+}
+
+STRETTO_INLINE void clear(float* partial, int padded_dim) {
+  start_partial(partial, padded_dim, F32{}, splat(-kInfinity));
 }
 
 STRETTO_INLINE void merge(float* total, const float* next, int padded_dim) {
-  const F32 peak = splat(total[padded_dim]), next_peak = splat(next[padded_dim]);
+  const int sums = padded_dim + kLanes;
+  const F32 peak = load(total + sums), next_peak = load(next + sums);
   const F32 lower = exp2(F32{} - abs(peak - next_peak));
   const I32 rises = peak < next_peak;
   const F32 kept = select(rises, lower, splat(1.0f)), added = select(rises, splat(1.0f), lower);
-  for (int d = 0; d < padded_dim; d += kLanes)
+  for (int d = 0; d < sums; d += kLanes)
     store(total + d, fma(load(next + d), added, load(total + d) * kept));
-  total[padded_dim] = max(next_peak, peak).part[0][0];
-  total[padded_dim + 1] =
-      total[padded_dim + 1] * kept.part[0][0] + next[padded_dim + 1] * added.part[0][0];
+  store(total + sums, max(next_peak, peak));
 }
 
 STRETTO_INLINE int head_number(const Attention& attention, const Queries& item, int row) {
@@ -35,7 +38,7 @@ STRETTO_INLINE void finish(const Attention& attention, const Queries& item, int 
                            const float* total) {
   const int dim = attention.layer.dim;
   float* out = attention.out[item.queries[row].row] + head_number(attention, item, row) * dim;
-  const F32 inverse = splat(1 / total[attention.layer.padded_dim + 1]);
+  const F32 inverse = splat(1 / sum_of(load(total + attention.layer.padded_dim)));
   for (int d = 0; d < dim; d += kLanes) store(out + d, load(total + d) * inverse, dim - d);
 }
 
@@ -52,31 +55,32 @@ class Attender {
     float scores[kTileRows][kSegmentTokens];
     float partials[kTileRows * partial_floats(kMostHeadDim)];
     float totals[kMostAttentionRows * partial_floats(kMostHeadDim)];
+    const char* begun;  // from one item to the next, for the fetcher
   };
   static_assert(sizeof(Scratch) <= kScratchBytes);
 
-  STRETTO_INLINE Attender(const Attention& attention, const Queries& item, Scratch& scratch)
+  STRETTO_INLINE Attender(const Attention& attention, const Queries& item, const Queries& next,
+                          Scratch& scratch)
       : attention_(attention),
         layer_(attention.layer),
         item_(item),
         scratch_(scratch),
-        stride_(partial_floats(layer_.padded_dim)) {}
+        stride_(partial_floats(layer_.padded_dim)),
+        visit_(layer_, item),
+        fetcher_(layer_, item, next, scratch.begun) {}
 
-  STRETTO_INLINE void run(const Queries& next_item) {
+  STRETTO_INLINE void run(const Queries& next) {
     for (int r = 0; r < item_.count; ++r) start(r);
-    visit_ = find_visit(layer_, item_, item_.first_segment, 0);
-    for (bool more = !visit_.rows.empty(); more;) {
-      Visit next = find_visit(layer_, item_, visit_.segment, visit_.rows.end);
-      more = !next.rows.empty();
-      if (!more) next = find_visit(layer_, next_item, next_item.first_segment, 0);
-      const int tiles = divide_up(visit_.rows.size(), kTileRows);
-      fetcher_ = {next, layer_.head_bytes,
-                  tiles * visit_.blocks.size() * 2 * (layer_.padded_dim / kLanes)};
+    for (int r = 0; r < next.count; ++r)
+      for (int d = 0; d < layer_.dim; d += kLanes) __builtin_prefetch(query(next, r) + d, 0, 2);
+    while (visit_.advance()) {
+      // A unit is 16 vectors of keys or values, for one tile.
+      fetcher_.set_pace(divide_up(visit_.rows.size(), kTileRows) * 2 * layer_.padded_dim / kLanes);
       for_each_tile<kTileRows>(visit_.rows.size(), [&](int row, auto size) {
         this->template attend_tile<size>(visit_.rows.begin + row);
       });
-      visit_ = next;
     }
+    fetcher_.finish();
     if (!item_.partials)
       for (int r = 0; r < item_.count; ++r) finish(attention_, item_, r, total(r));
   }
@@ -84,10 +88,13 @@ class Attender {
  private:
   STRETTO_INLINE float* total(int row) const { return scratch_.totals + row * stride_; }
 
+  STRETTO_INLINE const float* query(const Queries& item, int row) const {
+    return attention_.q[item.queries[row].row] + head_number(attention_, item, row) * layer_.dim;
+  }
+
   STRETTO_INLINE void start(int row) {
     const int dim = layer_.dim;
-    const float* q =
-        attention_.q[item_.queries[row].row] + head_number(attention_, item_, row) * dim;
+    const float* q = query(item_, row);
     const F32 scale = splat(attention_.scale * kLog2E);
     for (int d = 0; d < dim; d += kLanes) store(scratch_.q[row] + d, load(q + d, dim - d) * scale);
     if constexpr (kScaled<E>) mix_channels(scratch_.q[row], dim);
@@ -105,9 +112,11 @@ class Attender {
     const auto alone = [&](int r, Range part) {
       if (!part.empty()) this->template weigh<1>(r, part);
     };
-    for (int r = 0; r < R; ++r) alone(r, {seen_[r].begin, lesser(shared.begin, seen_[r].end)});
+    const bool alike = seen_[0] == seen_[R - 1];
+    for (int r = 0; r < R && !alike; ++r)
+      alone(r, {seen_[r].begin, lesser(shared.begin, seen_[r].end)});
     if (!shared.empty()) weigh<R>(0, shared);
-    for (int r = 0; r < R; ++r)
+    for (int r = 0; r < R && !alike; ++r)
       alone(r, {within(shared.end, shared.begin, kSegmentTokens), seen_[r].end});
     if (!item_.partials) merge_tile(top, R);
   }
@@ -148,7 +157,7 @@ class Attender {
       peaks[r] = max_of(peak);
     }
     for (int r = 0; r < rows; ++r) {
-      float *scores = scratch_.scores[r], *partial = partials_ + r * stride_;
+      float* scores = scratch_.scores[r];
       const F32 peak = splat(peaks[r]);
       F32 mass{};
       for_each_block(seen_[r], [&](int b) {
@@ -158,9 +167,7 @@ class Attender {
           weights = weights * load(value_scales_of(visit_.heads[b], layer_));
         store(scores + b * kLanes, weights);
       });
-      for (int d = 0; d < padded_dim; d += kLanes) store(partial + d, F32{});
-      partial[padded_dim] = peaks[r];
-      partial[padded_dim + 1] = sum_of(mass);
+      start_partial(partials_ + r * stride_, padded_dim, mass, peak);
     }
   }
 
@@ -213,16 +220,17 @@ class Attender {
   }
 
   [[gnu::flatten, gnu::noinline]] void merge_tile(int top, int rows) {
-    for (int r = 0; r < rows; ++r)
-      merge(total(top + r), partials_ + r * stride_, layer_.padded_dim);
+    const int padded_dim = layer_.padded_dim, stride = stride_;
+    float *totals = total(top), *partials = partials_;
+    for (int r = 0; r < rows; ++r) merge(totals + r * stride, partials + r * stride, padded_dim);
   }
 
   const Attention& attention_;
   const PagedLayer layer_;
-  const Queries item_;
+  const Queries& item_;
   Scratch& scratch_;
   const int stride_;  // between partials
-  Visit visit_ = {};
+  Visit visit_;
   Fetcher fetcher_;
   // The tile in hand.
   Range seen_[kTileRows];
@@ -232,7 +240,8 @@ class Attender {
 template <class E>
 [[gnu::flatten]] void attend(const Attention& attention, const Queries& item, const Queries& next,
                              void* scratch) {
-  Attender<E>(attention, item, *static_cast<typename Attender<E>::Scratch*>(scratch)).run(next);
+  Attender<E>(attention, item, next, *static_cast<typename Attender<E>::Scratch*>(scratch))
+      .run(next);
 }
 
 [[gnu::flatten]] inline void merge_segments(const Attention& attention, const Queries& item,

@@ -76,6 +76,8 @@ template <class E>
   const int dim = layer.dim;
   char* const to = head_of(layer, block, head);
   E key[kMostHeadDim], *value = values_of<E>(to, layer) + slot * layer.padded_dim;
+  // A key touches every line of the block's keys, and stores would miss them one after another.
+  for (size_t at = 0; at < dim * kLanes * sizeof(E); at += kCacheLine) __builtin_prefetch(to + at);
   if constexpr (kScaled<E>) {
     float mixed[kMostHeadDim];
     for (int d = 0; d < dim; d += kLanes) store(mixed + d, load(k + d, dim - d));

@@ -26,76 +26,143 @@ STRETTO_INLINE Range blocks_of(Range positions) {
   return {positions.begin / kLanes, divide_up(positions.end, kLanes)};
 }
 
-// Neighbouring queries that find one segment in the same blocks, and so read it together. Neither
-// end of what they see of it ever falls from one to the next.
-struct Visit {
+// Goes through an item's visits: neighbouring queries that find one segment in the same blocks, and
+// so read it together. Neither end of what they see of it ever falls from one query to the next.
+class Visit {
+ public:
+  STRETTO_INLINE Visit(const PagedLayer& layer, const Queries& item) : layer_(layer) {
+    start(item);
+  }
+
+  STRETTO_INLINE void start(const Queries& item) {
+    item_ = &item;
+    segment = item.first_segment;
+    rows = blocks = {0, 0};
+  }
+
+  // Returns false if there are no more.
+  [[gnu::flatten, gnu::noinline]] bool advance() {
+    const Query* queries = item_->queries;
+    const int count = item_->count;
+    for (int row = rows.end; segment < item_->end_segment; ++segment, row = 0) {
+      while (row < count && seen_by(queries[row], segment).empty()) ++row;
+      if (row == count) continue;
+      const int top = row, first = blocks_of(seen_by(queries[row], segment)).begin;
+      int block = first;
+      do {
+        const Query& query = queries[row = last_alike(row)];
+        const int32_t* table = query.table + segment * kSegmentBlocks;
+        for (const int end = seen_by(query, segment).end; block * kLanes < end; ++block)
+          heads[block] = head_of(layer_, table[block], item_->kv_head);
+      } while (++row < count && reads_with(queries[row], queries[row - 1]));
+      rows = {top, row};
+      blocks = {first, block};
+      return true;
+    }
+    return false;
+  }
+
   int segment;
-  Range rows = {}, blocks = {};
-  char* heads[kSegmentBlocks] = {};  // set only for `blocks`
+  Range rows, blocks;
+  char* heads[kSegmentBlocks];  // set only for `blocks`
+
+ private:
+  // Skips the rest of a prompt's bundle, or else of a token's heads.
+  STRETTO_INLINE int last_alike(int row) const {
+    const Query *queries = item_->queries, &last = queries[item_->count - 1];
+    if (queries[row].table == last.table && !seen_by(last, segment).empty())
+      return item_->count - 1;
+    while (row + 1 < item_->count && queries[row + 1].row == queries[row].row) ++row;
+    return row;
+  }
+
+  STRETTO_INLINE bool reads_with(const Query& query, const Query& before) const {
+    const Range seen = seen_by(query, segment);
+    if (query.table == before.table) return !seen.empty();
+    if (!(seen == seen_by(before, segment))) return false;
+    const int first = segment * kSegmentBlocks;
+    for (int b = blocks_of(seen).begin; b < blocks_of(seen).end; ++b)
+      if (query.table[first + b] != before.table[first + b]) return false;
+    return true;
+  }
+
+  const PagedLayer& layer_;
+  const Queries* item_;
 };
 
-STRETTO_INLINE bool reads_with(const Query& query, const Query& before, int segment) {
-  const Range seen = seen_by(query, segment);
-  if (query.table == before.table) return !seen.empty();
-  if (!(seen == seen_by(before, segment))) return false;
-  const int first = segment * kSegmentBlocks;
-  for (int b = blocks_of(seen).begin; b < blocks_of(seen).end; ++b)
-    if (query.table[first + b] != before.table[first + b]) return false;
-  return true;
-}
-
-// The first from this row of this segment on. It has no rows if the item has no more.
-[[gnu::flatten, gnu::noinline]] inline Visit find_visit(const PagedLayer& layer,
-                                                        const Queries& item, int segment, int row) {
-  const Query* queries = item.queries;
-  for (; segment < item.end_segment; ++segment, row = 0) {
-    while (row < item.count && seen_by(queries[row], segment).empty()) ++row;
-    if (row == item.count) continue;
-    const int first = blocks_of(seen_by(queries[row], segment)).begin;
-    Visit visit = {segment, {row, row}, {first, first}};
-    do {
-      const int32_t* table = queries[row].table + segment * kSegmentBlocks;
-      const int end = seen_by(queries[row], segment).end;
-      for (int& b = visit.blocks.end; b * kLanes < end; ++b)
-        visit.heads[b] = head_of(layer, table[b], item.kv_head);
-    } while (++row < item.count && reads_with(queries[row], queries[row - 1], segment));
-    visit.rows.end = row;
-    return visit;
-  }
-  return {segment};
-}
-
-// Fetches a visit's blocks evenly over the work before it, so that reading overlaps computing
-// however many rows there are.
+// Stays a fixed number of blocks ahead of the work, through an item and into the next. It fetches a
+// few lines at a time, so that reading overlaps computing however many rows there are.
 class Fetcher {
  public:
-  Fetcher() = default;
-  STRETTO_INLINE Fetcher(const Visit& visit, size_t head_bytes, int work)
-      : head_(visit.heads + visit.blocks.begin),
-        head_lines_(int(divide_up<size_t>(head_bytes, kCacheLine))),
-        left_(visit.blocks.size() * head_lines_),
-        pace_(divide_up(left_ * kParts, work)) {}
+  // `begun` is where the thread's last fetcher took the next item to begin. It is only a hint.
+  STRETTO_INLINE Fetcher(const PagedLayer& layer, const Queries& item, const Queries& next,
+                         const char*& begun)
+      : visit_(layer, item), next_(&next), begun_(begun), head_bytes_(int(layer.head_bytes)) {
+    while (found_ < kLeadBlocks && visit_.advance()) queue(kSegmentBlocks);
+    const unsigned lead = lesser(found_, kLeadBlocks);
+    if (lead > 0 && queue_[0] == begun)
+      taken_ = lead;
+    else
+      fetch(lead * head_bytes_);
+  }
 
-  STRETTO_INLINE void advance(int work) {
-    owed_ += work * pace_;
-    int lines = lesser(owed_ / kParts, left_);
-    owed_ %= kParts;
-    left_ -= lines;
-    while (lines > 0) {
-      const int count = lesser(lines, head_lines_ - line_);
-      const char* from = *head_ + line_ * kCacheLine;
-      for (int i = 0; i < count; ++i) __builtin_prefetch(from + i * kCacheLine, 0, 2);
-      lines -= count;
-      line_ += count;
-      if (line_ == head_lines_) line_ = 0, ++head_;
+  // Before work on a visit, of so many units for each block.
+  STRETTO_INLINE void set_pace(int work) {
+    pace_ = divide_up(head_bytes_, work);
+    owed_ = 0;
+    while (found_ - taken_ < kSegmentBlocks && found_ < most_) {
+      if (visit_.advance()) {
+        if (most_ - found_ == kLeadBlocks) begun_ = visit_.heads[visit_.blocks.begin];
+        queue(most_ - found_);
+      } else if (next_) {
+        visit_.start(*next_);
+        next_ = nullptr;
+        most_ = found_ + kLeadBlocks;
+      } else {
+        most_ = found_;
+      }
     }
   }
 
- private:
-  static constexpr int kParts = 16;  // of a line, in which the pace and what is owed are counted
+  STRETTO_INLINE void advance(int work) { fetch(work * pace_); }
 
-  char* const* head_ = nullptr;
-  int head_lines_ = 0, left_ = 0, pace_ = 0, line_ = 0, owed_ = 0;
+  // An item too short to have kept the lead makes up for it.
+  STRETTO_INLINE void finish() {
+    set_pace(1);
+    advance(kLeadBlocks);
+  }
+
+ private:
+  static constexpr unsigned kLeadBlocks = kSegmentBlocks, kQueue = 2 * kSegmentBlocks;
+
+  // It calls nothing, which would spill the caller's tile.
+  STRETTO_INLINE void fetch(ptrdiff_t bytes) {
+    for (owed_ += bytes; owed_ > 0;) {
+      if (from_ >= end_) {
+        if (taken_ == found_) return;
+        from_ = queue_[taken_++ % kQueue];
+        end_ = from_ + head_bytes_;
+      }
+      const char *at = from_, *stop = at + lesser(owed_, end_ - at);
+      for (; at < stop; at += kCacheLine) __builtin_prefetch(at, 0, 2);
+      owed_ -= at - from_;
+      from_ = at;
+    }
+  }
+
+  STRETTO_INLINE void queue(unsigned most) {
+    for (int b = visit_.blocks.begin; b < visit_.blocks.end && most > 0; ++b, --most)
+      queue_[found_++ % kQueue] = visit_.heads[b];
+  }
+
+  Visit visit_;
+  const Queries* next_;  // null once it has been begun
+  const char*& begun_;
+  const int head_bytes_;
+  const char* queue_[kQueue];
+  unsigned taken_ = 0, found_ = 0, most_ = ~0u;  // blocks
+  const char *from_ = nullptr, *end_ = nullptr;  // what is left of the last one taken
+  ptrdiff_t pace_ = 0, owed_ = 0;                // bytes
 };
 
 }  // namespace stretto::STRETTO_ISA
