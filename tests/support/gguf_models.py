@@ -17,6 +17,8 @@ from safetensors.numpy import load_file
 from tests.support.models import FAMILIES, Recipe
 
 _ALL_ATTENDING = {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
+# llama.cpp takes the width of a dense Granite's MLP from that of an expert.
+_DENSE = {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 100}
 # The families, less what GGUF has no key for: Mistral's window, and Gemma's own scale and pattern.
 GGUF_FAMILIES = {
     "llama": FAMILIES["llama"],
@@ -32,8 +34,8 @@ GGUF_FAMILIES = {
     "mamba": FAMILIES["mamba"].but(intermediate_size=144),
     "mamba2": FAMILIES["mamba2"].but(intermediate_size=144),
     "granite": FAMILIES["granite"],
-    "granite_dense": FAMILIES["granite"].but(num_local_experts=0, num_experts_per_tok=0),
-    "granite_attending": FAMILIES["granite_dense"].but(**_ALL_ATTENDING, num_experts_per_tok=0),
+    "granite_dense": FAMILIES["granite"].but(**_DENSE),
+    "granite_attending": FAMILIES["granite_dense"].but(**_ALL_ATTENDING, **_DENSE),
     "granite_attending_moe": FAMILIES["granite_dense"].but(**_ALL_ATTENDING, num_local_experts=5),
 }
 # Rows of whole blocks, for any type. Outputs still end inside a panel.

@@ -41,6 +41,7 @@ def vocabulary():
     return {
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "llama-bpe",
+        "tokenizer.ggml.bos_token_id": 0,
         "tokenizer.ggml.tokens": letters + ["".join(merge) for merge in merges],
         "tokenizer.ggml.merges": [" ".join(merge) for merge in merges],
     }
