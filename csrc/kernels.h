@@ -170,6 +170,8 @@ struct Kernels {
   double (*weigh)(const float* logits, int count, float peak, float* weights);
   // Of the tokens whose logit is at least `floor`.
   Tally (*tally)(const float* logits, const float* weights, int count, float floor);
+  // Writes the ids whose logit is in [floor, ceiling), in order, and returns how many there are.
+  int (*collect)(const float* logits, int count, float floor, float ceiling, int* ids);
 
   // For measuring the machine. Their results only keep the work from being optimised away.
   float (*read_memory)(const float* data, size_t count);

@@ -66,9 +66,7 @@ class Candidates {
       else
         ceiling = middle, above = tally;
     }
-    int *id = space_.ids, *end = id;
-    for (int i = 0; i < count_; ++i)
-      if (logits_[i] >= floor_ && logits_[i] < ceiling) *end++ = i;
+    int *id = space_.ids, *end = id + kernels_.collect(logits_, count_, floor_, ceiling, id);
     // Only ties can leave many, and those are in order already.
     if (!std::is_sorted(id, end, Likelier{logits_})) std::sort(id, end, Likelier{logits_});
     for (kept_ = above; id < end && (kept_.count == 0 || !enough(kept_)); ++id) {

@@ -59,4 +59,22 @@ inline Tally tally(const float* logits, const float* weights, int count, float f
   return {sum_of(kept), total};
 }
 
+// Few tokens are in the range, so most runs are passed over without a look at any one of them.
+inline int collect(const float* logits, int count, float floor, float ceiling, int* ids) {
+  constexpr int kShortRun = 4 * kLanes;
+  int found = 0;
+  for (int run = 0; run < count; run += kShortRun) {
+    const int end = lesser(count, run + kShortRun);
+    I32 inside{};
+    for (int i = run; i < end; i += kLanes) {
+      const F32 values = load(logits + i, count - i, kInfinity);
+      inside = inside + (values >= splat(ceiling)) - (values >= splat(floor));
+    }
+    if (sum_of(inside) == 0) continue;
+    for (int i = run; i < end; ++i)
+      if (logits[i] >= floor && logits[i] < ceiling) ids[found++] = i;
+  }
+  return found;
+}
+
 }  // namespace stretto::STRETTO_ISA

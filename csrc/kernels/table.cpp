@@ -32,6 +32,7 @@ extern constexpr Kernels kKernels = {
     .argmax = argmax,
     .weigh = weigh,
     .tally = tally,
+    .collect = collect,
     .read_memory = read_memory,
     .multiply_add = multiply_add,
     .multiply_bytes = multiply_bytes,
