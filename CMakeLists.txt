@@ -43,6 +43,8 @@ target_link_libraries(stretto_core PUBLIC Threads::Threads)
 # Without these, a tile's sums spill out of registers.
 if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
   set(KERNEL_FLAGS "SHELL:-mllvm -inline-threshold=10000")  # its `flatten` goes only one call deep
+else()
+  set(KERNEL_FLAGS -fno-ipa-sra)  # gcc's `flatten` passes over the clones that this makes
 endif()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")  # the schedulers hoist too many loads
   if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")

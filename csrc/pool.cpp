@@ -2,6 +2,8 @@
 
 #include <chrono>
 
+#include "layout.h"
+
 namespace stretto {
 namespace {
 
@@ -37,7 +39,7 @@ bool spin_until(Ready ready, Clock::duration patience) {
 
 }  // namespace
 
-Pool::Pool(int threads) : shares_(threads) {
+Pool::Pool(int threads) : shares_(threads), counts_(divide_up(threads, kSharesToACount)) {
   try {
     for (int thread = 1; thread < threads; ++thread)
       workers_.emplace_back([this, thread] { serve(thread); });
@@ -71,27 +73,29 @@ int Pool::Share::claim(bool from_end) {
 void Pool::dispatch(int items, const void* context, Call call) {
   call_ = call;
   context_ = context;
-  unfinished_.store(items, std::memory_order_relaxed);
   const uint64_t count = shares_.size();
+  const auto start = [&](uint64_t share) {
+    return (items * lesser(share, count) + count - 1) / count;
+  };
   for (uint64_t i = 0; i < count; ++i) {
-    const uint64_t next = (items * i + count - 1) / count;
-    const uint64_t end = (items * (i + 1) + count - 1) / count;
-    shares_[i].range.store(end << 32 | next, std::memory_order_release);
+    if (i % kSharesToACount == 0)
+      counts_[i / kSharesToACount].unfinished.store(int(start(i + kSharesToACount) - start(i)),
+                                                    std::memory_order_relaxed);
+    shares_[i].range.store(start(i + 1) << 32 | start(i), std::memory_order_release);
   }
   ++jobs_;
   if (sleepers_ > 0) jobs_.notify_all();
-  work(0);
-  spin_until([&] { return unfinished_.load(std::memory_order_acquire) == 0; },
-             Clock::duration::max());
+  for (int share = 0; share < threads(); ++share) drain(share, 0);
+  for (const Count& part : counts_)
+    spin_until([&] { return part.unfinished.load(std::memory_order_acquire) == 0; },
+               Clock::duration::max());
 }
 
-void Pool::work(int thread) {
-  for (int step = 0; step < threads(); ++step) {
-    Share& share = shares_[(thread + step) % threads()];
-    int done = 0;
-    for (int item; (item = share.claim(step > 0)) >= 0; ++done) call_(context_, item, thread);
-    if (done) unfinished_.fetch_sub(done, std::memory_order_release);
-  }
+void Pool::drain(int share, int thread) {
+  int done = 0;
+  for (int item; (item = shares_[share].claim(share != thread)) >= 0; ++done)
+    call_(context_, item, thread);
+  if (done) counts_[share / kSharesToACount].unfinished.fetch_sub(done, std::memory_order_release);
 }
 
 void Pool::serve(int thread) {
@@ -103,7 +107,8 @@ void Pool::serve(int thread) {
     }
     seen = jobs_;
     if (stopping_) return;
-    work(thread);
+    drain(thread, thread);
+    for (int step = 1; step < threads(); step *= 2) drain((thread + step) % threads(), thread);
   }
 }
 

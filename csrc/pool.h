@@ -11,6 +11,10 @@ namespace stretto {
 // Each thread starts on a contiguous share of the items, which keeps its reads in one stream, and
 // then takes from the others' shares. A job is over when its items are done, not when every thread
 // has reported, so a thread that the system has put aside costs one item at most.
+//
+// So that a job's cost grows slowly with the threads, no cache line is written by more than a few:
+// a worker looks only into the shares 1, 2, 4... places on, and each eight shares have a count of
+// their own. The caller looks into every share, so none is left behind.
 class Pool {
  public:
   explicit Pool(int threads);
@@ -40,12 +44,18 @@ class Pool {
     int claim(bool from_end);
   };
 
+  static constexpr int kSharesToACount = 8;
+  struct alignas(kApart) Count {
+    std::atomic<int> unfinished{0};
+  };
+
   void dispatch(int items, const void* context, Call call);
-  void work(int thread);
+  void drain(int share, int thread);
   void serve(int thread);
   void stop();
 
   std::vector<Share> shares_;
+  std::vector<Count> counts_;
   std::vector<std::thread> workers_;
   // A thread reads the job only while it holds one of its items, so never a stale one.
   alignas(kApart) std::atomic<uint32_t> jobs_{0};
@@ -53,7 +63,6 @@ class Pool {
   const void* context_ = nullptr;
   std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};
-  alignas(kApart) std::atomic<int> unfinished_{0};
 };
 
 }  // namespace stretto

@@ -132,6 +132,14 @@ struct CodeFormat {
   using Input = typename Wide::Input;
   using Factors = typename Wide::Factors;
   static constexpr int kSpareRegisters = Wide::kSpareRegisters;
+  // One or two rows wait for memory, and have time to unpack as they go. Plain nibbles are cheap
+  // enough for a whole tile to, and for three where a tile takes both panels.
+  static constexpr int kMostUnwidenedRows = [] {
+    constexpr int kRows = tile_rows(kSpareRegisters);
+    if (kCoding.bits == 8) return kMostProductRows;
+    if (kCoding.bits != 4 || kBlocks > 1) return 2;
+    return fits(kRows, 2, kSpareRegisters) ? 3 * kRows : kRows;
+  }();
 
   STRETTO_INLINE static void convert(const F32& low, const F32& high, Input& input) {
     Wide::template convert<kCoding.offset>(low, high, input);
@@ -155,9 +163,7 @@ struct CodeFormat {
   }
 
   template <class Pace>
-  STRETTO_INLINE static void widen(const Group& group, typename Wide::Group* wide, Pace pace)
-    requires(kCoding.bits < 8)
-  {
+  STRETTO_INLINE static void widen(const Group& group, typename Wide::Group* wide, Pace pace) {
     unroll<2>([&](int p) {
       read_factors(group, p, [&](int b) -> Factors& { return wide[b].factors[p]; });
     });

@@ -1,8 +1,8 @@
 // The formats of float weights, which meet float inputs. `kernels/linear.h` says what a format is.
 #pragma once
 
+#include "kernels.h"
 #include "simd/lanes.h"
-#include "weights.h"
 
 namespace stretto::STRETTO_ISA {
 
@@ -14,7 +14,7 @@ struct FloatFormat {
   struct Input {
     float values[kBlockInputs];
   };
-  static constexpr int kBlocks = 1, kSpareRegisters = 2;
+  static constexpr int kBlocks = 1, kSpareRegisters = 2, kMostUnwidenedRows = kMostProductRows;
 
   STRETTO_INLINE static void convert(const F32& low, const F32& high, Input& input) {
     store(input.values, low);

@@ -3,7 +3,7 @@
 //
 // A format has a `Group` of `kBlocks` blocks of weights, and an `Input` that `convert` makes from a
 // block of one row. `accumulate` adds a group times `R` rows to the sums of `P` of its panels, and
-// calls `pace` once for each block. If unpacking is worth sharing, `widen` does it for many rows.
+// calls `pace` once for each block. For more than `kMostUnwidenedRows`, `widen` unpacks first.
 #pragma once
 
 #include "kernels/code_formats.h"
@@ -15,8 +15,6 @@ namespace stretto::STRETTO_ISA {
 constexpr int kChunkBytes = 22 << 10;
 // Far enough ahead to cover the memory's latency, near enough to stay in L1.
 constexpr int kPrefetchBytes = 3 << 10;
-// So few rows wait for memory, and unpack codes as they go.
-constexpr int kMostUnwidenedRows = 2;
 
 using PairSums = F32[2];
 
@@ -81,7 +79,7 @@ template <class F, int MostRows>
 }
 
 template <class F>
-constexpr bool kWidens = requires(typename F::Group group) { F::widen(group, nullptr, [] {}); };
+constexpr bool kWidens = F::kMostUnwidenedRows < kMostProductRows;
 
 template <class F>
 STRETTO_INLINE void multiply_chunk(const typename F::Group* groups, int count,
@@ -90,7 +88,7 @@ STRETTO_INLINE void multiply_chunk(const typename F::Group* groups, int count,
   constexpr int kRows = tile_rows(F::kSpareRegisters), kBlockBytes = sizeof *groups / F::kBlocks;
   const auto next = reinterpret_cast<uintptr_t>(groups + count);
   if constexpr (kWidens<F>) {
-    if (rows > kMostUnwidenedRows) {
+    if (rows > F::kMostUnwidenedRows) {
       using Wide = typename F::Wide;
       auto* wide = static_cast<typename Wide::Group*>(wide_memory);
       Prefetcher ahead{next, divide_up(kBlockBytes, 1 + passes<Wide, kRows>(rows))};
@@ -100,7 +98,7 @@ STRETTO_INLINE void multiply_chunk(const typename F::Group* groups, int count,
                                         ahead);
     }
   }
-  constexpr int kMostRows = kWidens<F> ? kMostUnwidenedRows : kRows;
+  constexpr int kMostRows = lesser(F::kMostUnwidenedRows, kRows);
   const int times = passes<F, kMostRows>(rows);
   Prefetcher ahead{times == 1 ? reinterpret_cast<uintptr_t>(groups) + kPrefetchBytes : next,
                    divide_up(kBlockBytes, times)};

@@ -20,12 +20,15 @@ from tests.backends.harness import assert_same_bits, normal, pack
 
 PATIENCE_S = 60  # only a failing test waits this long
 # What each instruction set needs beyond the one before it, by the names that Linux gives.
+AVX2 = {"avx2", "fma", "f16c"}
+AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 NEEDS = {
     "x86_64": {
-        "avx2": {"avx2", "fma", "f16c"},
-        "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
-        "avx512_vnni": {"avx512_vnni"},
-        "avx512_bf16": {"avx512_bf16"},
+        "avx2": AVX2,
+        "avx_vnni": AVX2 | {"avx_vnni"},
+        "avx512": AVX512,
+        "avx512_vnni": AVX512 | {"avx512_vnni"},
+        "avx512_bf16": AVX512 | {"avx512_vnni", "avx512_bf16"},
     },
     "aarch64": {"neon": {"asimddp"}},
 }

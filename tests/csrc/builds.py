@@ -96,3 +96,7 @@ def check(build, qemu=None, cpu=None) -> Digests:
         isa, topic, digest = line.split()
         digests[isa][topic] = digest
     return dict(digests)
+
+
+def functions(build):
+    return _call(_find("nm"), "--demangle", "--defined-only", _program(build)).splitlines()

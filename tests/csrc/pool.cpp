@@ -7,10 +7,10 @@ namespace stretto::checks {
 namespace {
 
 void stress(int threads) {
-  constexpr int kJobs = 2000, kJobsBetweenNaps = 400;
+  const int jobs = 8000 / std::max(threads, 4), jobs_between_naps = jobs / 5;
   Pool pool(threads);
   Random random;
-  for (int job = 0; job < kJobs; ++job) {
+  for (int job = 0; job < jobs; ++job) {
     std::vector<int> runs(random.below(4 * threads)), by_thread(threads);
     pool.run(int(runs.size()), [&](int item, int thread) {
       if ((job + item) % 8 == 0) std::this_thread::yield();  // lets the others in, on few cores
@@ -21,7 +21,7 @@ void stress(int threads) {
     for (int count : by_thread) total += count;
     for (int count : runs) expect(count == 1, "pool: an item must run once");
     expect(total == int(runs.size()), "pool: a thread's index must be its own");
-    if (job % kJobsBetweenNaps == 0) std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    if (job % jobs_between_naps == 0) std::this_thread::sleep_for(std::chrono::milliseconds(5));
   }
 }
 
@@ -43,7 +43,7 @@ void gather_after_sleep(int threads) {
 }  // namespace
 
 void check_pool() {
-  for (int threads : {1, 2, 3, 8}) {
+  for (int threads : {1, 2, 3, 8, 19, 64}) {
     stress(threads);
     gather_after_sleep(threads);
     for (int i = 0; i < 20; ++i) Pool stopped_as_it_starts(threads);

@@ -3,7 +3,7 @@
 import pytest
 
 from stretto.backends.native import _core
-from tests.csrc.builds import ADDRESS, CLANG, EMULATED_SETS, HOST, THREAD, check, gcc
+from tests.csrc.builds import ADDRESS, CLANG, EMULATED_SETS, HOST, THREAD, check, functions, gcc
 
 pytestmark = pytest.mark.slow
 
@@ -20,6 +20,14 @@ if HOST != "x86_64":  # which runs AVX2 itself
 
 def test_gcc():
     assert list(check(gcc(HOST))) == _core.instruction_sets()
+
+
+@pytest.mark.parametrize("build", [gcc("x86_64"), gcc("aarch64"), CLANG], ids=lambda b: b.name)
+def test_a_tile_is_compiled_as_one_function(build):
+    """A step left out of line spills the tile's sums, and costs three quarters of its speed."""
+    names = [name for name in functions(build) if "emulated" not in name]
+    assert any("multiply_tile" in name for name in names)
+    assert [name for name in names if "add_block" in name or "::accumulate<" in name] == []
 
 
 def test_clang_with_emulated_avx512():
