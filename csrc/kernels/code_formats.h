@@ -56,7 +56,7 @@ struct WideFormat {
     input.scale = scale;
     // The mask changes nothing but what a NaN left, which must not overflow.
     const auto raised = [&](int half) { return (halves[half] + splat(0x80)) & splat(0xff); };
-    unroll<Runs>([&](int run) {
+    repeat<Runs>([&](int run) {
       const int total =
           sum_of(Runs == 2 ? raised(run) : raised(0) + raised(1)) - kBlockInputs / Runs * 0x80;
       if constexpr (Minimum)
@@ -73,18 +73,18 @@ struct WideFormat {
     unroll<Runs>([&](auto run) {
       I32 tile[R][P] = {};
       if constexpr (!Minimum)
-        unroll<R * P>(
+        repeat<R * P>(
             [&](int i) { tile[i / P][i % P] = splat(inputs[i / P * stride].corrections[run]); });
       unroll<kQuads / Runs>([&](auto i) {
         constexpr int kQuad = decltype(run)::value * (kQuads / Runs) + decltype(i)::value;
         I32 weights[P];
-        unroll<P>([&](int p) { weights[p] = levels(p, std::integral_constant<int, kQuad>{}); });
-        unroll<R>([&](int r) {
+        repeat<P>([&](int p) { weights[p] = levels(p, std::integral_constant<int, kQuad>{}); });
+        repeat<R>([&](int r) {
           const I32 x = splat(read<int32_t>(inputs[r * stride].values + 4 * kQuad));
-          unroll<P>([&](int p) { tile[r][p] = each(kAdd, tile[r][p], weights[p], x); });
+          repeat<P>([&](int p) { tile[r][p] = each(kAdd, tile[r][p], weights[p], x); });
         });
       });
-      unroll<R * P>([&](int i) {
+      repeat<R * P>([&](int i) {
         const int r = i / P, p = i % P;
         const Input& input = inputs[r * stride];
         F32 sum = sums[r * 2 + p];
@@ -149,7 +149,7 @@ struct CodeFormat {
   STRETTO_INLINE static void accumulate(const Group& group, int panel, const Input* inputs,
                                         size_t stride, F32* sums, Pace pace) {
     Factors factors[kBlocks][P];
-    unroll<P>([&](int p) {
+    repeat<P>([&](int p) {
       read_factors(group, panel + p, [&](int b) -> Factors& { return factors[b][p]; });
     });
 #pragma GCC unroll 1
@@ -164,13 +164,13 @@ struct CodeFormat {
 
   template <class Pace>
   STRETTO_INLINE static void widen(const Group& group, typename Wide::Group* wide, Pace pace) {
-    unroll<2>([&](int p) {
+    repeat<2>([&](int p) {
       read_factors(group, p, [&](int b) -> Factors& { return wide[b].factors[p]; });
     });
 #pragma GCC unroll 1
     for (int b = 0; b < kBlocks; ++b) {
       pace();
-      unroll<2>([&](int p) {
+      repeat<2>([&](int p) {
         const auto codes = group.codes[b][p];  // a copy, which the stores cannot be taken to change
         unroll<kQuads>([&](auto q) { store(wide[b].levels[p][q], levels_of<q>(codes)); });
       });
@@ -213,16 +213,16 @@ struct CodeFormat {
   template <class Place>
   STRETTO_INLINE static void read_factors(const Group& group, int panel, Place factors_of) {
     F32 scales[1 + kCoding.minimum];
-    unroll<1 + kCoding.minimum>([&](int i) {
+    repeat<1 + kCoding.minimum>([&](int i) {
       const uint16_t* bits = group.scales[i][panel];
       scales[i] = kCoding.bf16_scale ? load_bf16(bits) : load(bits);
     });
     if constexpr (kBlocks == 1) {
-      unroll<Group::kFactors>([&](int i) { factors_of(0)[i] = scales[i]; });
+      repeat<Group::kFactors>([&](int i) { factors_of(0)[i] = scales[i]; });
     } else {
       unroll<kBlocks * Group::kFactors / 4>([&](auto q) {
         const I32 quad = quad_of<q>(group.factors[panel]);
-        unroll<4>([&](int k) {
+        repeat<4>([&](int k) {
           const int block = (4 * q + k) / Group::kFactors, i = (4 * q + k) % Group::kFactors;
           const I32 factor = (quad >> 8 * k & splat(0xff)) - splat(kCoding.factor_offset);
           factors_of(block)[i] = scales[i / kRuns] * to_floats(factor);

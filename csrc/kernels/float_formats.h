@@ -26,19 +26,19 @@ struct FloatFormat {
                                         size_t stride, F32* sums, Pace pace) {
     pace();
     F32 tile[R][P];
-    unroll<R * P>([&](int i) { tile[i / P][i % P] = sums[i / P * 2 + i % P]; });
+    repeat<R * P>([&](int i) { tile[i / P][i % P] = sums[i / P * 2 + i % P]; });
 #pragma GCC unroll 1
     for (int quad = 0; quad < kBlockInputs; quad += 4) {
-      unroll<4>([&](int k) {
+      repeat<4>([&](int k) {
         F32 weights[P];
-        unroll<P>([&](int p) { weights[p] = Self::weights(group, panel + p, quad, k); });
-        unroll<R>([&](int r) {
+        repeat<P>([&](int p) { weights[p] = Self::weights(group, panel + p, quad, k); });
+        repeat<R>([&](int r) {
           const F32 x = splat(inputs[r * stride].values[quad + k]);
-          unroll<P>([&](int p) { tile[r][p] = fma(weights[p], x, tile[r][p]); });
+          repeat<P>([&](int p) { tile[r][p] = fma(weights[p], x, tile[r][p]); });
         });
       });
     }
-    unroll<R * P>([&](int i) { sums[i / P * 2 + i % P] = tile[i / P][i % P]; });
+    repeat<R * P>([&](int i) { sums[i / P * 2 + i % P] = tile[i / P][i % P]; });
   }
 
   template <class Group>
@@ -94,16 +94,16 @@ struct BF16Format : FloatFormat<BF16Format> {
                                         size_t stride, F32* sums, Pace pace) {
     pace();
     Floats tile[R][P];
-    unroll<R * P>([&](int i) { tile[i / P][i % P] = sums[i / P * 2 + i % P].part[0]; });
+    repeat<R * P>([&](int i) { tile[i / P][i % P] = sums[i / P * 2 + i % P].part[0]; });
 #pragma GCC unroll 4
     for (int pair = 0; pair < kBlockInputs / 2; ++pair) {
-      unroll<R * P>([&](int i) {
+      repeat<R * P>([&](int i) {
         const Ints x = read<int32_t>(inputs[i / P * stride].values + 2 * pair) - Ints{};
         Floats& sum = tile[i / P][i % P];
         sum = dot_bf16(sum, read<Ints>(group.pairs[panel + i % P][pair]), x);
       });
     }
-    unroll<R * P>([&](int i) { sums[i / P * 2 + i % P].part[0] = tile[i / P][i % P]; });
+    repeat<R * P>([&](int i) { sums[i / P * 2 + i % P].part[0] = tile[i / P][i % P]; });
   }
 #endif
 };

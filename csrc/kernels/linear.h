@@ -49,14 +49,14 @@ template <class F, int R, int P>
   constexpr bool kSumsFit = fits(2 * R, P, F::kSpareRegisters);
   F32 held[2 * R];
   if constexpr (kSumsFit)
-    unroll<R * P>([&](int i) { held[i / P * 2 + i % P] = sums[i / P * 2 + i % P]; });
+    repeat<R * P>([&](int i) { held[i / P * 2 + i % P] = sums[i / P * 2 + i % P]; });
   Prefetcher ahead = prefetcher;
   for (int g = 0; g < count; ++g)
     F::template accumulate<R, P>(groups[g], P == 2 ? 0 : panel, inputs + g * F::kBlocks, stride,
                                  kSumsFit ? held : sums, [&] { ahead.advance(); });
   prefetcher = ahead;
   if constexpr (kSumsFit)
-    unroll<R * P>([&](int i) { sums[i / P * 2 + i % P] = held[i / P * 2 + i % P]; });
+    repeat<R * P>([&](int i) { sums[i / P * 2 + i % P] = held[i / P * 2 + i % P]; });
 }
 
 // How many times `multiply_rows` goes through its groups.

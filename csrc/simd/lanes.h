@@ -18,19 +18,26 @@ struct Lanes {
 using F32 = Lanes<Floats>;
 using I32 = Lanes<Ints>;
 
-// Applies a function of registers to each part.
+// Applies a function of registers to each part. These two are spelt out, since kernels use them
+// thousands of times, and each layer of calls that the compiler must inline costs it seconds.
 template <class Function, class... Arguments>
-STRETTO_INLINE auto each(Function function, const Arguments&... arguments) {
-  Lanes<decltype(function(arguments.part[0]...))> result;
-  unroll<kParts>([&](int i) { result.part[i] = function(arguments.part[i]...); });
-  return result;
+STRETTO_INLINE auto each(Function f, const Arguments&... x) -> Lanes<decltype(f(x.part[0]...))> {
+  if constexpr (kParts == 1)
+    return {{f(x.part[0]...)}};
+  else if constexpr (kParts == 2)
+    return {{f(x.part[0]...), f(x.part[1]...)}};
+  else
+    return {{f(x.part[0]...), f(x.part[1]...), f(x.part[2]...), f(x.part[3]...)}};
 }
 
 template <class Register, class Function>
-STRETTO_INLINE Lanes<Register> from_parts(Function part_at_lane) {
-  Lanes<Register> result;
-  unroll<kParts>([&](int i) { result.part[i] = part_at_lane(i * kWidth); });
-  return result;
+STRETTO_INLINE Lanes<Register> from_parts(Function at_lane) {
+  if constexpr (kParts == 1)
+    return {{at_lane(0)}};
+  else if constexpr (kParts == 2)
+    return {{at_lane(0), at_lane(8)}};
+  else
+    return {{at_lane(0), at_lane(4), at_lane(8), at_lane(12)}};
 }
 
 #define STRETTO_OPERATOR(op)                                              \

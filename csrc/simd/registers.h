@@ -34,12 +34,22 @@ STRETTO_INLINE void write(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+template <class Body, int... I>
+STRETTO_INLINE void call_each(Body& body, std::integer_sequence<int, I...>) {
+  (body(std::integral_constant<int, I>{}), ...);
+}
+
 // Calls `body` with each of 0..N-1 as a constant, so that arrays it indexes can live in registers.
 template <int N, class Body>
 STRETTO_INLINE void unroll(Body body) {
-  [&]<int... I>(std::integer_sequence<int, I...>) __attribute__((always_inline)) {
-    (body(std::integral_constant<int, I>{}), ...);
-  }(std::make_integer_sequence<int, N>{});
+  call_each(body, std::make_integer_sequence<int, N>{});
+}
+
+// The same for a body that takes a plain `int`. It is unrolled late, which compiles much faster.
+template <int N, class Body>
+STRETTO_INLINE void repeat(Body body) {
+#pragma GCC unroll 32
+  for (int i = 0; i < N; ++i) body(i);
 }
 
 // Fixes a running sum at this point. Left alone, compilers regroup integer sums so that every
