@@ -23,6 +23,7 @@ class _NoMatrix:
     outputs: int = 0
     inputs: int = 0
     nbytes: int = 0
+    quantised: bool = False
 
 
 class _StandIn:
