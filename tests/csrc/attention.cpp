@@ -221,9 +221,31 @@ void check_encoder(Subject& subject, AttentionShape shape, Random& random) {
   }
 }
 
+// Sharing changes no bit, so only the plan shows that it happens.
+void check_plan(Subject& subject) {
+  subject.doing = "planning attention";
+  constexpr int kGroup = 3, kSegments = 4;
+  const PagedLayer layer = BlockStore::shape(2, 64, CacheType::f16);
+  std::vector<std::vector<int32_t>> tables;
+  std::vector<Span> spans;
+  for (int prefix : {7, 5, 7, 6, 5, 7}) {
+    tables.emplace_back(kSegments * kSegmentBlocks, 100 + int(spans.size()));
+    std::fill_n(tables.back().begin(), 2 * kSegmentBlocks, prefix);
+    spans.push_back({tables.back().data(), int(spans.size()), kSegments * kSegmentTokens - 1, 1});
+  }
+  AttentionPlan plan;
+  plan.make(spans, layer, kNoWindow, kGroup, 1);
+  std::vector<int> sequences;
+  for (const auto& bundle : plan.bundles) sequences.push_back(bundle.count / kGroup);
+  expect(sequences == std::vector{2, 1, 3} && plan.pieces.size() == 3, "a bundle for each prefix");
+  plan.make({spans[0]}, layer, kNoWindow, kGroup, 64);
+  expect(plan.pieces.size() == kSegments, "one stream on many threads is cut by segment");
+}
+
 }  // namespace
 
 void check_attention(Subject& subject) {
+  check_plan(subject);
   Random random;
   for (CacheType type : kTypes) {
     for (const AttentionShape& shape : kAttentions) check_causal(subject, shape, type, random);
