@@ -23,7 +23,7 @@ class TorchMatrix:
 
     def multiply(self, x: Tensor) -> Tensor:
         counts, formats = zip(*self.sections, strict=True)
-        parts = zip(self.values.split(counts), formats, strict=True)
+        parts = zip(torch.split(self.values, list(counts)), formats, strict=True)
         return torch.cat([_round_inputs(x, format) @ values.T for values, format in parts], dim=1)
 
     @property
