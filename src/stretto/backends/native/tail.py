@@ -2,9 +2,6 @@
 
 from stretto.backends.native.tracer import Instruction, Tensor
 
-# These keep something of every row, or mix rows within the step.
-_NEED_EVERY_ROW = ("attention", "encoder_attention", "remember", "conv", "scan")
-
 
 def split_tail(
     instructions: list[Instruction], inputs: list[Tensor]
@@ -15,7 +12,7 @@ def split_tail(
     """
     cut = 0
     for index, instruction in enumerate(instructions):
-        if _reads_any(instruction, inputs) or instruction.name in _NEED_EVERY_ROW:
+        if _reads_any(instruction, inputs) or _needs_every_row(instruction):
             cut = index + 1
     body, tail = instructions[:cut], instructions[cut:]
     if body and body[-1].name == "attention" and not _reads_any(body[-1], inputs):
@@ -26,6 +23,12 @@ def split_tail(
         place = {name: attention.constants[name] for name in ("store", "layer")}
         return [*body, Instruction("remember", Tensor(0), reads, place)], [attention, *tail]
     return body, tail
+
+
+def _needs_every_row(instruction: Instruction) -> bool:
+    """Whether it keeps something of every row, or mixes rows within the step."""
+    writes_state = "store" in instruction.constants and instruction.name != "cross_attention"
+    return writes_state or instruction.name == "encoder_attention"
 
 
 def _reads_any(instruction: Instruction, tensors: list[Tensor]) -> bool:
