@@ -45,6 +45,13 @@ class Comparison(Result):
         """How many times as fast as `peer` Stretto is."""
         return median_s(self.runs, peer) / median_s(self.runs, STRETTO)
 
+    def is_disturbed(self, peer: str) -> bool:
+        """Whether other programs slowed enough of either side's runs to move its median."""
+        sides = ([run for run in self.runs if run.side == side] for side in (STRETTO, peer))
+        return any(
+            2 * sum(run.timing.is_disturbed() for run in runs) >= len(runs) for runs in sides
+        )
+
     def bandwidth_share(self) -> float | None:
         if self.bandwidth is None:
             return None
@@ -97,7 +104,9 @@ def comparison_table(comparisons: Sequence[Comparison], peer: str) -> str:
             *(TITLES[each.model], f"`{each.workload}`", each.kind),
             *(f"{median_s(each.runs, side):.2f}" for side in (STRETTO, peer)),
             *(f"{ratio:.2f}" for ratio in (each.ratio(peer), each.target(peer))),
-            verdict(each.ratio(peer) >= each.target(peer)),
+            "disturbed"
+            if each.is_disturbed(peer)
+            else verdict(each.ratio(peer) >= each.target(peer)),
             f"`{each.setting(peer)}`",
         ]
         for each in comparisons

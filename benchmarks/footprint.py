@@ -42,9 +42,9 @@ def measure(command: Sequence[str], idle_s: float) -> Footprint:
         memory_mb = _memory_bytes(server.program) / 1e6
 
         time.sleep(_SETTLE_S)
-        before_s = _cpu_s(server.program)
+        before_s = server.program.cpu_s()
         time.sleep(idle_s)
-        idle_cpu_percent = 100 * (_cpu_s(server.program) - before_s) / idle_s
+        idle_cpu_percent = 100 * (server.program.cpu_s() - before_s) / idle_s
 
         solo_s = time_workload(server.port, WORKLOADS["solo"], seed=0).seconds
         with running(sys.executable, "-c", "while True: pass"):
@@ -75,11 +75,6 @@ def _memory_bytes(program: Program) -> int:
     """The proportional set size of all its processes. Only Linux has it; elsewhere, the unique."""
     usages = [process.memory_full_info() for process in program.family()]
     return sum(getattr(usage, "pss", usage.uss) for usage in usages)
-
-
-def _cpu_s(program: Program) -> float:
-    times = [process.cpu_times() for process in program.family()]
-    return sum(each.user + each.system for each in times)
 
 
 def main() -> None:

@@ -31,6 +31,10 @@ class Program:
         root = psutil.Process(self.process.pid)
         return [root, *root.children(recursive=True)]
 
+    def cpu_s(self) -> float:
+        times = [process.cpu_times() for process in self.family()]
+        return sum(each.user + each.system for each in times)
+
     def failure(self, what: str) -> BenchmarkError:
         """An error that says `what` the program did, and ends with its last output."""
         tail = self.log.read_text(errors="replace").splitlines()[-_LOG_LINES:]

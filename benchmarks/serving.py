@@ -53,8 +53,13 @@ def compare(trial: Trial, kind: str, options: argparse.Namespace) -> Iterator[Co
 
 
 def settings_to_try(name: str, settings: Sequence[str], earlier: Sequence[Comparison]) -> list[str]:
-    """All of a side's settings, unless one of them won an `earlier` comparison."""
-    winners = [each.setting(name) for each in earlier if each.setting(name) in settings]
+    """All of a side's settings, unless one of them won an `earlier` comparison undisturbed."""
+    firsts = (next((run for run in each.runs if run.side == name), None) for each in earlier)
+    winners = [
+        run.setting
+        for run in firsts
+        if run and run.setting in settings and not run.timing.is_disturbed()
+    ]
     return winners[-1:] or list(settings)
 
 
@@ -71,6 +76,8 @@ def _take_rounds(
         timing = sides[name].time(workload, setting, seed)
         label = f"{workload.name} {kind} round {seed - options.seed + 1}/{options.rounds}"
         progress(f"{label:<25}{timing.seconds:7.2f} s  {name} {setting}".rstrip())
+        if timing.is_disturbed():
+            progress(f"  Disturbed: other programs took {-timing.spare_cores:.2f} of its cores.")
         if name == STRETTO and workload.name == _BOUND_BY_BANDWIDTH:
             rates_gb_s.append(read_gb_s(trial.threads))  # at once, since it drifts
         return timing

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -12,7 +13,7 @@ from benchmarks.hardware import AVX2, NATIVE
 from benchmarks.llama_cpp import build
 from benchmarks.openvino import peer as openvino
 from benchmarks.servers import PEER_SETTINGS, peer_command, serve, stretto_command
-from benchmarks.timing import PROBE, Timing, check_probe, time_workload, warm_up
+from benchmarks.timing import PROBE, Timing, check_probe, time_workload, warm_up, watch_cores
 from benchmarks.workloads import Workload, make_requests
 
 _VECTOR_FEATURE = re.compile(r"\b((?:AVX|AMX|NEON|SVE|MATMUL)\w*) = 1")
@@ -93,7 +94,12 @@ class OpenVino:
     def time(self, workload: Workload, setting: str, seed: int) -> Timing:
         if setting not in self._pipelines:
             self._pipelines[setting] = self._load(setting)
-        return self._pipelines[setting].answer(make_requests(workload, seed), workload.clients)[0]
+        pipeline, requests = self._pipelines[setting], make_requests(workload, seed)
+        return watch_cores(
+            pipeline.program,
+            self.trial.threads,
+            lambda: pipeline.answer(requests, workload.clients)[0],
+        )
 
     def _load(self, setting: str) -> openvino.Pipeline:
         opening = openvino.open_pipeline(self.trial.file, self.trial.threads, setting)
@@ -118,4 +124,5 @@ def _time_server(command: Sequence[str], trial: Trial, workload: Workload, seed:
     """A server for each timing: it is alone on the cores, and holds nothing from another run."""
     with serve(command) as server:
         warm_up(server.port, check_text=trial.trained)
-        return time_workload(server.port, workload, seed)
+        measure = partial(time_workload, server.port, workload, seed)
+        return watch_cores(server.program, trial.threads, measure)

@@ -1,16 +1,21 @@
 """Times one workload against one running server."""
 
 import statistics
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+import psutil
+
 from benchmarks.errors import BenchmarkError
+from benchmarks.processes import Program
 from benchmarks.streams import complete, complete_all
 from benchmarks.workloads import Request, Workload, make_requests, with_adapters
 
 PROBE = Request("The capital of Italy is Rome. The capital of France is", 8)
 _PROBE_ANSWER = "Paris"
+_NOISE_CORES = 0.1
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,10 @@ class Timing:
     # These two are known only where the answers are streamed.
     first_token_p50_s: float | None = None
     gap_p99_s: float | None = None
+    spare_cores: float | None = None  # how many more than the side's threads others left free
+
+    def is_disturbed(self) -> bool:
+        return self.spare_cores is not None and self.spare_cores < -_NOISE_CORES
 
 
 def check_probe(text: str) -> None:
@@ -35,6 +44,23 @@ def warm_up(port: int, *, check_text: bool, adapter: str | None = None) -> None:
     text = complete(port, replace(PROBE, adapter=adapter)).text
     if check_text:
         check_probe(text)
+
+
+def watch_cores(program: Program, threads: int, measure: Callable[[], Timing]) -> Timing:
+    """Notes what other programs took meanwhile.
+
+    llama.cpp's threads spin for each other, so a busy machine slows it far more than the rest,
+    and the ratio would flatter Stretto.
+    """
+
+    def others_cpu_s() -> float:
+        machine = psutil.cpu_times()
+        return machine.user + machine.nice + machine.system - program.cpu_s() - time.process_time()
+
+    before_s = others_cpu_s()
+    timing = measure()
+    taken_cores = (others_cpu_s() - before_s) / timing.seconds
+    return replace(timing, spare_cores=psutil.cpu_count() - threads - taken_cores)
 
 
 def time_workload(port: int, workload: Workload, seed: int, adapters: Sequence[str] = ()) -> Timing:

@@ -15,10 +15,9 @@ from benchmarks.workloads import Request
 
 VERSION = "2026.4.1.0"
 TYPES = ("Q8_0", "Q4_0")  # of the files that it is compared on
-SETTINGS = {
-    "default": {},
-}
-_SCHEDULER = {"enable_prefix_caching": True, "cache_size": 2}
+# Its hints for inference precision, input quantisation and pinning gain nothing over the defaults.
+SETTINGS = {f"{dtype} KV": {"KV_CACHE_PRECISION": dtype} for dtype in ("u8", "bf16")}
+_SCHEDULER = {"enable_prefix_caching": True, "cache_size": 2, "max_num_batched_tokens": 1024}
 _DRIVER = Path(__file__).with_name("driver.py")
 
 

@@ -53,6 +53,13 @@ def test_nine_tenths_of_the_bandwidth_is_enough(read_gb_s: float, expected: list
     assert ratio_target_met(at_5_gb_s, PEER)[1:] == expected
 
 
+def test_a_ratio_from_a_busy_machine_has_no_verdict_and_settles_no_setting() -> None:
+    busy = comparison("long", {STRETTO: [1.0], PEER: [90.0]})
+    busy.runs[1] = replace(busy.runs[1], timing=Timing(90.0, 10, 0, 100, spare_cores=-0.8))
+    assert ratio_target_met(busy, PEER)[-1] == "disturbed"
+    assert settings_to_try(PEER, ("-c 2", "-c 1"), [busy]) == ["-c 2", "-c 1"]
+
+
 def test_a_newer_run_replaces_only_the_contests_that_it_has_both_sides_of() -> None:
     first = comparison("long")
     again = comparison("long", {STRETTO: [1.0], PEER: [4.0]})
