@@ -74,13 +74,13 @@ class Attender {
     for (int r = 0; r < next.count; ++r)
       for (int d = 0; d < layer_.dim; d += kLanes) __builtin_prefetch(query(next, r) + d, 0, 2);
     while (visit_.advance()) {
-      // A unit is 16 vectors of keys or values, for one tile.
-      fetcher_.set_pace(divide_up(visit_.rows.size(), kTileRows) * 2 * layer_.padded_dim / kLanes);
+      const int tiles = divide_up(visit_.rows.size(), kTileRows);
+      fetcher_.begin(visit_.blocks.size(), tiles * 2 * layer_.padded_dim);
       for_each_tile<kTileRows>(visit_.rows.size(), [&](int row, auto size) {
         this->template attend_tile<size>(visit_.rows.begin + row);
       });
     }
-    fetcher_.finish();
+    fetcher_.catch_up();
     if (!item_.partials)
       for (int r = 0; r < item_.count; ++r) finish(attention_, item_, r, total(r));
   }
@@ -121,6 +121,18 @@ class Attender {
     if (!item_.partials) merge_tile(top, R);
   }
 
+  // At most 16 deep, and meanwhile it does its part of the fetching.
+  template <int R, int C>
+  STRETTO_INLINE void add_products(F32 (&tile)[R][C], const float* a, size_t a_stride,
+                                   const E* const (&b)[C], size_t b_stride, int depth) {
+    constexpr int kLines =
+        lesser(C, divide_up<int>(C * (kLanes * sizeof(E) + kScaled<E>), kCacheLine));
+    const Fetcher::Part part = fetcher_.take(C * kLanes);
+    const char* ahead[kLines];
+    unroll<kLines>([&](int line) { ahead[line] = part.from + line * kCacheLine; });
+    accumulate(tile, a, a_stride, b, b_stride, ahead, part.bytes / kLanes, depth);
+  }
+
   template <int R>
   [[gnu::flatten, gnu::noinline]] void score(int top) {
     const Range blocks = blocks_of({seen_[0].begin, seen_[R - 1].end});
@@ -129,10 +141,10 @@ class Attender {
       const int block = blocks.begin + column;
       F32 tile[R][C] = {};
       for (int d = 0; d < dim; d += kLanes) {
-        fetcher_.advance(C);
         const E* keys[C];
         unroll<C>([&](int c) { keys[c] = keys_of<E>(visit_.heads[block + c]) + d * kLanes; });
-        accumulate(tile, scratch_.q[top] + d, kQueryStride, keys, kLanes, lesser(kLanes, dim - d));
+        add_products(tile, scratch_.q[top] + d, kQueryStride, keys, kLanes,
+                     lesser(kLanes, dim - d));
       }
       unroll<R * C>([&](int i) {
         F32 scores = tile[i / C][i % C];
@@ -206,13 +218,13 @@ class Attender {
       unroll<R * C>(
           [&](int i) { tile[i / C][i % C] = load(sums + i / C * stride + i % C * kLanes); });
       for (int at = positions.begin, stop; at < positions.end; at = stop) {
-        fetcher_.advance(C);
         const int block = at / kLanes;
         stop = lesser(positions.end, (block + 1) * kLanes);
         const E* values = values_of<E>(visit_.heads[block], layer_) + at % kLanes * padded_dim;
         const E* columns[C];
         unroll<C>([&](int c) { columns[c] = values + (column + c) * kLanes; });
-        accumulate(tile, scratch_.scores[row] + at, kSegmentTokens, columns, padded_dim, stop - at);
+        add_products(tile, scratch_.scores[row] + at, kSegmentTokens, columns, padded_dim,
+                     stop - at);
       }
       unroll<R * C>(
           [&](int i) { store(sums + i / C * stride + i % C * kLanes, tile[i / C][i % C]); });

@@ -39,9 +39,8 @@ STRETTO_INLINE void mix_channels(float* x, int dim) {
   for (int d = 0; d < dim; d += kLanes) {
     F32 lanes = load(x + d);
     unroll<4>([&](auto stage) {
-      const F32 others = swap_lanes<1 << stage>(lanes);
       const I32 lower = (lane_numbers() & splat(1 << stage)) == I32{};
-      lanes = select(lower, lanes + others, others - lanes);
+      lanes = fma(lanes, select(lower, splat(1.0f), splat(-1.0f)), swap_lanes<1 << stage>(lanes));
     });
     store(x + d, lanes);
   }

@@ -30,7 +30,7 @@ STRETTO_INLINE void multiply_panels(const float* a, size_t stride, const void* p
           static_cast<const E*>(panels) + (panel + c) * (elements + sizeof(F32) / sizeof(E));
       ahead[c] = reinterpret_cast<const E*>(reinterpret_cast<uintptr_t>(columns[c]) + kAheadBytes);
     });
-    accumulate(tile, a, stride, columns, kLanes, depth, ahead);
+    accumulate(tile, a, stride, columns, kLanes, ahead, kLanes, depth);
     unroll<R * C>([&](int i) {
       const F32 scales = load(reinterpret_cast<const float*>(columns[i % C] + elements));
       finish(i / C, panel + i % C, tile[i / C][i % C] * scales);

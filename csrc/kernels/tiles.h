@@ -7,18 +7,17 @@ namespace stretto::STRETTO_ISA {
 
 constexpr int kTileSpare = 2;  // registers
 
-// tile[r][c] += a[r][i] * b[c][i], for each i in order. If `ahead` is given, it fetches each
-// `ahead[c]` at the same pace.
-template <int R, int C, class E>
+// tile[r][c] += a[r][i] * b[c][i], for each i in order. Each turn also fetches from all of `ahead`.
+template <int R, int C, class E, int N, class T>
 STRETTO_INLINE void accumulate(F32 (&tile)[R][C], const float* a, size_t a_stride,
-                               const E* const (&b)[C], size_t b_stride, int depth,
-                               const E* const* ahead = nullptr) {
+                               const E* const (&b)[C], size_t b_stride, const T* const (&ahead)[N],
+                               size_t ahead_stride, int depth) {
 #pragma GCC unroll 2
   for (int i = 0; i < depth; ++i) {
     F32 columns[C];
     unroll<C>([&](int c) {
       columns[c] = load(b[c] + i * b_stride);
-      if (ahead) __builtin_prefetch(ahead[c] + i * kLanes, 0, 2);
+      if (c < N) __builtin_prefetch(ahead[c] + i * ahead_stride, 0, 2);
     });
     unroll<R>([&](int r) {
       const F32 x = splat(a[r * a_stride + i]);

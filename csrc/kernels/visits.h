@@ -90,79 +90,87 @@ class Visit {
   const Queries* item_;
 };
 
-// Stays a fixed number of blocks ahead of the work, through an item and into the next. It fetches a
-// few lines at a time, so that reading overlaps computing however many rows there are.
+// Stays a segment ahead of the work, through an item and into the next. It hands the fetching out
+// in small parts, so that reading overlaps computing however many rows there are.
 class Fetcher {
  public:
+  struct Part {
+    const char* from;
+    size_t bytes;
+  };
+
   // `begun` is where the thread's last fetcher took the next item to begin. It is only a hint.
   STRETTO_INLINE Fetcher(const PagedLayer& layer, const Queries& item, const Queries& next,
                          const char*& begun)
-      : visit_(layer, item), next_(&next), begun_(begun), head_bytes_(int(layer.head_bytes)) {
-    while (found_ < kLeadBlocks && visit_.advance()) queue(kSegmentBlocks);
-    const unsigned lead = lesser(found_, kLeadBlocks);
-    if (lead > 0 && queue_[0] == begun)
-      taken_ = lead;
-    else
-      fetch(lead * head_bytes_);
+      : visit_(layer, item),
+        next_(&next),
+        begun_(begun),
+        head_bytes_(layer.head_bytes),
+        left_{layer.data, 0} {
+    while (found_ < kLead && visit_.advance()) queue();
+    if (found_ > 0 && queue_[0] == begun) taken_ = lesser(found_, kLead);
   }
 
-  // Before work on a visit, of so many units for each block.
-  STRETTO_INLINE void set_pace(int work) {
-    pace_ = divide_up(head_bytes_, work);
-    owed_ = 0;
-    while (found_ - taken_ < kSegmentBlocks && found_ < most_) {
-      if (visit_.advance()) {
-        if (most_ - found_ == kLeadBlocks) begun_ = visit_.heads[visit_.blocks.begin];
-        queue(most_ - found_);
-      } else if (next_) {
-        visit_.start(*next_);
-        next_ = nullptr;
-        most_ = found_ + kLeadBlocks;
-      } else {
-        most_ = found_;
-      }
+  // Before a visit to so many blocks, for each of which so many vectors will be loaded.
+  STRETTO_INLINE void begin(int blocks, int vectors) {
+    catch_up();
+    due_ += blocks;
+    find();
+    pace_ = divide_up<size_t>(head_bytes_ * kLanes, vectors);
+  }
+
+  // What to fetch while loading so many vectors. It calls nothing, which would spill their tile.
+  STRETTO_INLINE Part take(int vectors) {
+    if (left_.bytes == 0) {
+      if (taken_ >= lesser(due_, found_)) return left_;
+      left_ = {queue_[taken_++ % kQueue], head_bytes_};
     }
+    const Part part = {left_.from, lesser(vectors / kLanes * pace_, left_.bytes)};
+    left_ = {part.from + part.bytes, left_.bytes - part.bytes};
+    return part;
   }
 
-  STRETTO_INLINE void advance(int work) { fetch(work * pace_); }
-
-  // An item too short to have kept the lead makes up for it.
-  STRETTO_INLINE void finish() {
-    set_pace(1);
-    advance(kLeadBlocks);
+  // Fetches at once whatever is overdue.
+  STRETTO_INLINE void catch_up() {
+    for (find();; left_ = {queue_[taken_++ % kQueue], head_bytes_}) {
+      for (size_t at = 0; at < left_.bytes; at += kCacheLine)
+        __builtin_prefetch(left_.from + at, 0, 2);
+      left_.bytes = 0;
+      if (taken_ >= lesser(due_, found_)) return;
+    }
   }
 
  private:
-  static constexpr unsigned kLeadBlocks = kSegmentBlocks, kQueue = 2 * kSegmentBlocks;
+  static constexpr unsigned kLead = kSegmentBlocks, kQueue = 2 * kSegmentBlocks;
 
-  // It calls nothing, which would spill the caller's tile.
-  STRETTO_INLINE void fetch(ptrdiff_t bytes) {
-    for (owed_ += bytes; owed_ > 0;) {
-      if (from_ >= end_) {
-        if (taken_ == found_) return;
-        from_ = queue_[taken_++ % kQueue];
-        end_ = from_ + head_bytes_;
+  STRETTO_INLINE void find() {
+    while (found_ < due_) {
+      if (visit_.advance()) {
+        if (found_ == own_) begun_ = visit_.heads[visit_.blocks.begin];
+        queue();
+      } else if (next_) {
+        visit_.start(*next_);
+        next_ = nullptr;
+        own_ = found_;
+      } else {
+        return;
       }
-      const char *at = from_, *stop = at + lesser(owed_, end_ - at);
-      for (; at < stop; at += kCacheLine) __builtin_prefetch(at, 0, 2);
-      owed_ -= at - from_;
-      from_ = at;
     }
   }
 
-  STRETTO_INLINE void queue(unsigned most) {
-    for (int b = visit_.blocks.begin; b < visit_.blocks.end && most > 0; ++b, --most)
+  STRETTO_INLINE void queue() {
+    for (int b = visit_.blocks.begin; b < visit_.blocks.end; ++b)
       queue_[found_++ % kQueue] = visit_.heads[b];
   }
 
   Visit visit_;
   const Queries* next_;  // null once it has been begun
   const char*& begun_;
-  const int head_bytes_;
+  const size_t head_bytes_;
   const char* queue_[kQueue];
-  unsigned taken_ = 0, found_ = 0, most_ = ~0u;  // blocks
-  const char *from_ = nullptr, *end_ = nullptr;  // what is left of the last one taken
-  ptrdiff_t pace_ = 0, owed_ = 0;                // bytes
+  unsigned taken_ = 0, due_ = kLead, found_ = 0, own_ = ~0u;  // blocks, from the item's first
+  Part left_;                                                 // of the last block taken
+  size_t pace_ = 0;                                           // bytes for 16 vectors
 };
 
 }  // namespace stretto::STRETTO_ISA

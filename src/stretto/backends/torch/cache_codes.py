@@ -31,6 +31,6 @@ def _mix_channels(x: Tensor) -> Tensor:
     Doing it twice multiplies by the run.
     """
     for stage in range(_mixed_run(x.shape[-1]).bit_length() - 1):
-        a, b = x.unflatten(-1, (-1, 2, 2**stage)).unbind(-2)
+        a, b = torch.unflatten(x, -1, (-1, 2, 2**stage)).unbind(-2)
         x = torch.stack((a + b, a - b), dim=-2).flatten(-3)
     return x
