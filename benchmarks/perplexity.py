@@ -25,7 +25,7 @@ from stretto.loading.hub import resolve_model
 
 CHUNK_TOKENS = 512
 _FIRST_SCORED = CHUNK_TOKENS // 2 + 1  # llama-perplexity's choice
-_CHUNKS = {"smollm2": 16, "1b": 4}
+_CHUNKS = {"smollm2": 24, "1b": 4}
 _LIMIT = 0.005
 
 

@@ -75,7 +75,7 @@ def _draw_panel(
             xytext=(0, 3),
             textcoords="offset points",
             ha="center",
-            fontsize=8,
+            fontsize=7,
         )
     axes.axhline(1, **_PAR)
     axes.set_xticks(range(len(WORKLOADS)), list(WORKLOADS))
