@@ -46,24 +46,42 @@ struct WideFormat {
   };
   static constexpr int kBlocks = 1, kSpareRegisters = 4;
 
-  template <int Offset>
-  STRETTO_INLINE static void convert(const F32& low, const F32& high, Input& input) {
-    const float scale = max_of(max(reach(low), reach(high))) / 127;
-    const F32 inverse = splat(scale >= 0x1p-120f ? 1 / scale : 0.0f);
-    const I32 halves[2] = {round_to_ints(low * inverse), round_to_ints(high * inverse)};
-    store(input.values, halves[0]);
-    store(input.values + kLanes, halves[1]);
-    input.scale = scale;
-    // The mask changes nothing but what a NaN left, which must not overflow.
-    const auto raised = [&](int half) { return (halves[half] + splat(0x80)) & splat(0xff); };
-    repeat<Runs>([&](int run) {
-      const int total =
-          sum_of(Runs == 2 ? raised(run) : raised(0) + raised(1)) - kBlockInputs / Runs * 0x80;
-      if constexpr (Minimum)
-        input.corrections[run] = float(-total) * scale;
-      else
-        input.corrections[run] = Dot::seed(-Offset * total);
-    });
+  // Sums are unsigned, so that whatever a NaN leaves may wrap round.
+  [[gnu::flatten, gnu::noinline]] static void convert(const BlockInputs* x, int blocks, int offset,
+                                                      Input* inputs) {
+    F32 reaches[kLanes];
+    for (int b = 0; b < kLanes; ++b)
+      reaches[b] = b < blocks ? max(reach(x[b][0]), reach(x[b][1])) : F32{};
+    const F32 steps =
+        fold_each(reaches, [](Floats a, Floats b) { return max(a, b); }) / splat(127.0f);
+    float scales[kLanes], inverses[kLanes];
+    store(scales, steps);
+    store(inverses, select(steps >= splat(0x1p-120f), splat(1.0f) / steps, F32{}));
+
+    constexpr auto kSum = [](Ints a, Ints b) { return Ints(Words(a) + Words(b)); };
+    I32 codes[Runs][kLanes];
+    for (int b = 0; b < blocks; ++b) {
+      I32 halves[2];
+      repeat<2>([&](int half) {
+        halves[half] = round_to_ints(x[b][half] * splat(inverses[b]));
+        store(inputs[b].values + half * kLanes, halves[half]);
+      });
+      repeat<Runs>([&](int run) {
+        codes[run][b] = Runs == 2 ? halves[run] : each(kSum, halves[0], halves[1]);
+      });
+      inputs[b].scale = scales[b];
+    }
+    for (int run = 0; run < Runs; ++run) {
+      for (int b = blocks; b < kLanes; ++b) codes[run][b] = I32{};
+      int32_t totals[kLanes];
+      store(totals, fold_each(codes[run], kSum));
+      for (int b = 0; b < blocks; ++b) {
+        if constexpr (Minimum)
+          inputs[b].corrections[run] = -float(totals[b]) * scales[b];
+        else
+          inputs[b].corrections[run] = Dot::seed(int32_t(-offset * uint32_t(totals[b])));
+      }
+    }
   }
 
   // Adds one block. `levels(p, constant quad)` and `factors[p]` belong to the tile's panel `p`.
@@ -141,8 +159,8 @@ struct CodeFormat {
     return fits(kRows, 2, kSpareRegisters) ? 3 * kRows : kRows;
   }();
 
-  STRETTO_INLINE static void convert(const F32& low, const F32& high, Input& input) {
-    Wide::template convert<kCoding.offset>(low, high, input);
+  STRETTO_INLINE static void convert(const BlockInputs* x, int blocks, Input* inputs) {
+    Wide::convert(x, blocks, kCoding.offset, inputs);
   }
 
   template <int R, int P, class Pace>

@@ -7,6 +7,8 @@
 namespace stretto::STRETTO_ISA {
 
 using BlockValues = F32[kBlockInputs];
+using BlockInputs = F32[2];
+constexpr int kMostConvertedBlocks = kLanes;  // at once, so that their scales fill a vector
 
 // `Self::weights(group, panel, quad, k)` gives the 16 weights of input `quad + k`.
 template <class Self>
@@ -16,9 +18,9 @@ struct FloatFormat {
   };
   static constexpr int kBlocks = 1, kSpareRegisters = 2, kMostUnwidenedRows = kMostProductRows;
 
-  STRETTO_INLINE static void convert(const F32& low, const F32& high, Input& input) {
-    store(input.values, low);
-    store(input.values + kLanes, high);
+  STRETTO_INLINE static void convert(const BlockInputs* x, int blocks, Input* inputs) {
+    for (int i = 0; i < 2 * blocks; ++i)
+      store(inputs[i / 2].values + i % 2 * kLanes, x[i / 2][i % 2]);
   }
 
   template <int R, int P, class Group, class Pace>
@@ -83,10 +85,11 @@ struct BF16Format : FloatFormat<BF16Format> {
     uint16_t values[kBlockInputs];
   };
 
-  STRETTO_INLINE static void convert(const F32& low, const F32& high, Input& input) {
+  STRETTO_INLINE static void convert(const BlockInputs* x, int blocks, Input* inputs) {
     using Halves = Vector<uint16_t, kLanes>;
-    write(input.values, __builtin_convertvector(to_bf16(low).part[0], Halves));
-    write(input.values + kLanes, __builtin_convertvector(to_bf16(high).part[0], Halves));
+    for (int i = 0; i < 2 * blocks; ++i)
+      write(inputs[i / 2].values + i % 2 * kLanes,
+            __builtin_convertvector(to_bf16(x[i / 2][i % 2]).part[0], Halves));
   }
 
   template <int R, int P, class Pace>

@@ -2,7 +2,7 @@
 // over the inputs in the same order in all of them.
 //
 // A format has a `Group` of `kBlocks` blocks of weights, and an `Input` that `convert` makes from a
-// block of one row. `accumulate` adds a group times `R` rows to the sums of `P` of its panels, and
+// block of a row. `accumulate` adds a group times `R` rows to the sums of `P` of its panels, and
 // calls `pace` once for each block. For more than `kMostUnwidenedRows`, `widen` unpacks first.
 #pragma once
 
@@ -18,14 +18,24 @@ constexpr int kPrefetchBytes = 3 << 10;
 
 using PairSums = F32[2];
 
+// Some blocks of a row from input `first` on, normalised if there is a weight, and padded.
+[[gnu::flatten, gnu::noinline]] inline void read_blocks(const float* x, int first, int width,
+                                                        float scale, const Norm norm, int blocks,
+                                                        BlockInputs* out) {
+  for (int i = 0, at = first; i < 2 * blocks; ++i, at += kLanes)
+    out[i / 2][i % 2] = norm.weight ? normalised(x, at, scale, norm) : load(x + at, width - at);
+}
+
 template <class F>
 [[gnu::flatten]] void prepare(const float* x, int width, const Norm& norm, void* out) {
-  auto* input = static_cast<typename F::Input*>(out);
   const float scale = norm.weight ? inverse_rms(x, norm) : 0;
-  const auto values = [&](int i) {
-    return norm.weight ? normalised(x, i, scale, norm) : load(x + i, width - i);
-  };
-  for (int i = 0; i < width; i += kBlockInputs) F::convert(values(i), values(i + kLanes), *input++);
+  const int total = divide_up(width, kBlockInputs);
+  for (int first = 0; first < total; first += kMostConvertedBlocks) {
+    const int blocks = lesser(kMostConvertedBlocks, total - first);
+    BlockInputs values[kMostConvertedBlocks];
+    read_blocks(x, first * kBlockInputs, width, scale, norm, blocks, values);
+    F::convert(values, blocks, static_cast<typename F::Input*>(out) + first);
+  }
 }
 
 // Fetches the weights that come next at an even pace, so that reading overlaps computing however

@@ -7,12 +7,15 @@
 namespace stretto::STRETTO_ISA {
 
 STRETTO_INLINE float inverse_rms(const float* x, const Norm& norm) {
-  F32 squares{};
-  for (int i = 0; i < norm.width; i += kLanes) {
-    const F32 values = load(x + i, norm.width - i);
-    squares = fma(values, values, squares);
-  }
-  return 1 / __builtin_sqrtf(sum_of(squares) / float(norm.width) + norm.eps);
+  constexpr int kChains = 4;  // one would wait for each of its own additions
+  F32 chains[kChains] = {};
+  const auto add_square = [](F32& chain, const F32& values) { chain = fma(values, values, chain); };
+  int i = 0;
+  for (; i + kChains * kLanes <= norm.width; i += kChains * kLanes)
+    repeat<kChains>([&](int c) { add_square(chains[c], load(x + i + c * kLanes)); });
+  for (; i < norm.width; i += kLanes) add_square(chains[0], load(x + i, norm.width - i));
+  const float squares = sum_of((chains[0] + chains[1]) + (chains[2] + chains[3]));
+  return 1 / __builtin_sqrtf(squares / float(norm.width) + norm.eps);
 }
 
 STRETTO_INLINE F32 normalised(const float* x, int i, float scale, const Norm& norm) {

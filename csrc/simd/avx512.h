@@ -40,7 +40,7 @@ STRETTO_INLINE Floats load_bytes(const int8_t* from) {
 }
 
 STRETTO_INLINE void store_bytes(int8_t* to, Ints values) {
-  write(to, __builtin_convertvector(values, Vector<int8_t, kWidth>));
+  write(to, _mm512_cvtsepi32_epi8(__m512i(values)));
 }
 
 STRETTO_INLINE Ints look_up(const uint8_t* table, Ints indices) {

@@ -218,6 +218,29 @@ STRETTO_INLINE float max_of(const F32& x) {
   return fold_all(x, [](auto a, auto b) { return a > b ? a : b; });
 }
 
+// Lane i of the result joins all the lanes of `vectors[i]`, in a third of the steps that sixteen
+// folds take. The order differs by instruction set, so `join` must not care about it.
+template <class Register, class Join>
+STRETTO_INLINE Lanes<Register> fold_each(const Lanes<Register> (&vectors)[kLanes], Join join) {
+  const auto join_neighbours = [&]<int... I>(Register a, Register b,
+                                             std::integer_sequence<int, I...>) {
+    return join(__builtin_shufflevector(a, b, (2 * I)...),
+                __builtin_shufflevector(a, b, (2 * I + 1)...));
+  };
+  Register joined[kLanes];
+  repeat<kLanes>([&](int i) {
+    joined[i] = vectors[i].part[0];
+    repeat<kParts - 1>([&](int p) { joined[i] = join(joined[i], vectors[i].part[p + 1]); });
+  });
+  unroll<__builtin_ctz(kWidth)>([&](auto step) {
+    repeat<(kLanes / 2 >> step)>([&](int i) {
+      joined[i] = join_neighbours(joined[2 * i], joined[2 * i + 1],
+                                  std::make_integer_sequence<int, kWidth>{});
+    });
+  });
+  return from_parts<Register>([&](int lane) { return joined[lane / kWidth]; });
+}
+
 // Whether a tile of sums fits in registers, beside one row of its weights and `spare` others.
 constexpr bool fits(int rows, int columns, int spare) {
   return (rows + 1) * columns * kParts + spare <= kRegisters;
