@@ -233,6 +233,11 @@ def test_a_gguf_model_that_cannot_be_had_is_refused_before_any_download(hub):
     assert not hub.downloads
 
 
+def test_a_name_that_ends_in_gguf_is_a_hub_id_if_a_type_follows(hub):
+    assert "check the spelling" in hub.resolve("acme/tiny.GGUF:Q4_0")["error"]
+    assert "does not exist" in hub.resolve("acme/tiny.GGUF")["error"]
+
+
 def test_a_local_folder_gives_its_one_gguf_model_or_the_type_asked_for(tmp_path):
     for name in ("tiny-Q4_0.gguf", "mmproj-F16.gguf", "config.json"):
         (tmp_path / name).touch()

@@ -42,9 +42,11 @@ def resolve_model(model: str, revision: str | None = None, check: Check | None =
     name, colon, tag = model.rpartition(":")
     if _local_path(model) or not (colon and name and tag):
         name, tag = model, ""
+    # Some repositories' names end in .gguf, but a file is never followed by a type.
+    is_file = is_gguf(name) and not (tag and "/" in name)
     if local := _local_path(name):
         path = _find_local(name, local, tag)
-    elif not _HUB_ID.fullmatch(name) or is_gguf(name):
+    elif not _HUB_ID.fullmatch(name) or is_file:
         raise ModelError(
             f"The {'file' if is_gguf(name) else 'folder'} {name!r} does not exist: name a model's "
             "folder, a GGUF file, or a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct."
