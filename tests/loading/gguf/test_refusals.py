@@ -104,6 +104,7 @@ def floats(*shape):
         ("llama", {"llama.block_count": 3}, "no tensor blk.2.attn_norm.weight"),
         ("llama", {"llama.block_count": 1}, "holds the tensor 'blk.1.* no place"),
         ("llama", {"token_embd.weight": None}, "no tensor token_embd.weight"),
+        ("llama", {"tokenizer.ggml.tokens": ["a"] * 204}, "204 tokens, but .* rows for 203"),
         ("llama", {"blk.1.ffn_down.weight": None}, "no tensor blk.1.ffn_down.weight"),
         ("llama", {"blk.1.ffn_down.weight": floats(100, 72)}, r"\(100, 72\), but .* \(72, 100\)"),
         ("llama", {"blk.0.attn_qkv.weight": floats(120, 72)}, "holds the tensor 'blk.0.attn_qkv"),
@@ -125,6 +126,11 @@ def test_contents_that_make_no_model(original, tmp_path, family, changes, cause)
         if value is None:
             del section[key]
     assert_refused(contents.write(tmp_path / "m.gguf"), cause)
+
+
+def test_a_file_that_is_only_a_vocabulary(llama, tmp_path):
+    llama.tensors.clear()
+    assert_refused(llama.write(tmp_path / "m.gguf"), "has no tensors, only metadata")
 
 
 def test_a_decay_that_the_converter_cannot_have_written(original, tmp_path):

@@ -57,6 +57,10 @@ class _Strings:
     """An array of strings as the file has it, each after its length."""
 
     data: bytes
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
 
     def decode(self) -> list[str]:
         data, unpack, strings, end = self.data, _LENGTH.unpack_from, [], 0
@@ -86,6 +90,11 @@ class Metadata(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._values)
+
+    def count_strings(self, key: str) -> int:
+        """Without decoding them. Zero if the key has no array of strings."""
+        value = self._values.get(key)
+        return len(value) if isinstance(value, _Strings | list) else 0
 
 
 @dataclass(frozen=True)
@@ -168,7 +177,7 @@ class _Parser:
                 end += 8 + unpack(memory, end)[0]
         except (struct.error, OverflowError):
             end += 8  # past the end of the file, which `_take` reports
-        return _Strings(self._take(end - self._at))
+        return _Strings(self._take(end - self._at), count)
 
     def _tensor(self, index: int, alignment: int) -> TensorInfo:
         self._subject = f"tensor number {index + 1}"

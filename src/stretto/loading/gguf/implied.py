@@ -11,10 +11,13 @@ _GEMMA3_27B_LAYERS = 62
 
 
 def vocabulary(file: GGUFFile, settings: Settings) -> dict[str, Any]:
-    return {
-        "vocab_size": file.tensor("token_embd.weight").shape[0],
-        "tie_word_embeddings": "output.weight" not in file.tensors,
-    }
+    rows = file.tensor("token_embd.weight").shape[0]
+    if (tokens := file.metadata.count_strings("tokenizer.ggml.tokens")) > rows:
+        raise ModelError(
+            f"In {file.path}, tokenizer.ggml.tokens has {tokens} tokens, but token_embd.weight "
+            f"has rows for {rows}. Download or convert it again."
+        )
+    return {"vocab_size": rows, "tie_word_embeddings": "output.weight" not in file.tensors}
 
 
 def attention(file: GGUFFile, settings: Settings) -> dict[str, Any]:
