@@ -60,7 +60,7 @@ def load_model(path: Path, config: EngineConfig, backend: Backend) -> LoadedMode
         )
     rehearse(build, checkpoint)
     if rare := [name for name in types if name not in BLOCK_TYPES]:
-        logger.info("Converting %s to Q8_0, which takes more memory.", ", ".join(rare))
+        logger.warning("Converting %s to Q8_0, which takes more memory.", ", ".join(rare))
     weights = CheckpointWeights(checkpoint, backend, config.quantize)
     model = build(weights)
     if weights.unlike_gates:

@@ -64,7 +64,8 @@ def test_a_gate_and_an_up_of_different_types_are_widened(floats, tmp_path, log, 
     assert len(log("Widened 2 pairs")) == 2  # once on each back end
 
 
-def test_rare_types_load_through_q8_0_with_one_line(floats, tmp_path, log):
+def test_rare_types_load_through_q8_0_with_one_warning(floats, tmp_path, log, caplog):
+    caplog.set_level(logging.WARNING, "stretto")
     contents = floats.stored_as(lambda name: "IQ2_XXS" if "ffn" in name else "TQ1_0")
     assert_near_decoded(contents, tmp_path)
     assert log("Q8_0") == ["Converting IQ2_XXS, TQ1_0 to Q8_0, which takes more memory."] * 2
