@@ -72,5 +72,3 @@ def _refuse_other_kinds(file: GGUFFile) -> None:
     kind = "mmproj" if is_projector else str(file.metadata.get("general.type"))
     if kind in _NOT_MODELS:
         raise ModelError(f"{file.path} is {_NOT_MODELS[kind]}.")
-    if not file.tensors:
-        raise ModelError(f"{file.path} has no tensors, only metadata: name a file with weights.")

@@ -30,6 +30,10 @@ class GGUFSource:
         self._file = open_file(path)
 
     def settings(self) -> Settings:
+        if not self._file.tensors:
+            raise ModelError(
+                f"{self._file.path} has no tensors, only metadata: name a file with weights."
+            )
         family, prefix = self._family(), self._value("general.architecture")
         for key, harmless in family.refused.items():
             if (value := self._value(f"{prefix}.{key}")) not in (None, harmless):
