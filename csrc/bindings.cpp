@@ -45,17 +45,18 @@ std::shared_ptr<Device> make_device(const std::string& isa, int threads) {
   throw std::invalid_argument("this processor cannot run that instruction set");
 }
 
-Matrix make_matrix(Device& device, const std::vector<std::tuple<Stored, Format>>& arrays,
+// Each part is (array, its format, whether it is a read-only mapping of a file).
+Matrix make_matrix(Device& device, const std::vector<std::tuple<Stored, Format, bool>>& arrays,
                    int inputs, std::optional<Format> format, bool gated) {
   std::vector<StoredRows> parts;
-  for (const auto& [array, stored] : arrays) {
+  for (const auto& [array, stored, mapped] : arrays) {
     check(array.itemsize() == (is_coded(stored)        ? 1
                                : stored == Format::f32 ? 4
                                                        : 2),
           "a part is not of that format");
     check(array.shape(1) * array.itemsize() == stored_row_bytes(stored, inputs),
           "the parts' inputs differ");
-    parts.push_back({array.data(), side(array, 0), stored});
+    parts.push_back({array.data(), side(array, 0), stored, mapped});
   }
   return Matrix(device, parts, inputs, format, gated);
 }

@@ -7,6 +7,8 @@ namespace stretto {
 namespace {
 
 constexpr int kMostSide = 1 << 24;
+// A file's pages are let go after this many bytes, since one embedding can be most of a model.
+constexpr size_t kMostMappedBytes = 16 << 20;
 
 // Null beyond the last row.
 const void* find_row(std::span<const StoredRows> parts, int row, size_t row_bytes) {
@@ -22,7 +24,7 @@ void fill(Device& device, const Section& section, std::span<const StoredRows> pa
           bool gated) {
   const Format stored = parts[0].format;
   const size_t row_bytes = stored_row_bytes(stored, inputs);
-  device.pool.run(section.pairs(), [&](int pair, int) {
+  const auto fill_pair = [&](int pair) {
     char* data = section.data + pair * section.pair_bytes;
     for (int panel = 0; panel < 2; ++panel) {
       const auto source = gated ? parts.subspan(panel, 1) : parts;
@@ -35,7 +37,14 @@ void fill(Device& device, const Section& section, std::span<const StoredRows> pa
       else
         device.kernels.format(section.format).pack(rows, stored, inputs, data, panel);
     }
-  });
+  };
+  const int batch = int(divide_up(kMostMappedBytes, kPairOutputs * row_bytes));
+  for (int first = 0; first < section.pairs(); first += batch) {
+    device.pool.run(lesser(batch, section.pairs() - first),
+                    [&](int i, int) { fill_pair(first + i); });
+    for (const StoredRows& part : parts)
+      if (part.mapped) release_file_pages(part.data, part.rows * row_bytes);
+  }
 }
 
 }  // namespace

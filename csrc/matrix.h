@@ -15,6 +15,7 @@ struct StoredRows {
   const void* data;
   int rows;
   Format format = Format::f32;
+  bool mapped = false;  // read-only, from a file
 };
 
 // The bytes of one stored row. Throws if it is not a whole number of the file's blocks.

@@ -82,6 +82,18 @@ void Region::swap(Region& other) noexcept {
   std::swap(size_, other.size_);
 }
 
+void release_file_pages(const void* data, size_t bytes) {
+  const uintptr_t page = page_bytes();
+  const uintptr_t start = round_up(uintptr_t(data), page),
+                  end = (uintptr_t(data) + bytes) / page * page;
+  if (start >= end) return;
+#ifdef _WIN32
+  VirtualUnlock(reinterpret_cast<void*>(start), end - start);  // its effect on unlocked pages
+#else
+  madvise(reinterpret_cast<void*>(start), end - start, MADV_DONTNEED);
+#endif
+}
+
 bool has_arm_dot_product() {
 #if defined(__APPLE__)
   int present = 0;

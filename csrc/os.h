@@ -37,6 +37,9 @@ class Region {
   size_t size_ = 0;
 };
 
+// For a read-only mapping of a file: its pages stop counting as this process's, until read again.
+void release_file_pages(const void* data, size_t bytes);
+
 // Arm processors cannot be asked directly.
 bool has_arm_dot_product();
 

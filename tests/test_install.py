@@ -35,7 +35,7 @@ def test_the_wheel_answers_without_torch(smollm, tmp_path, monkeypatch):
     installed = {line.partition("==")[0] for line in frozen.splitlines()}
     assert installed & {"stretto", "torch", "transformers"} == {"stretto"}
 
-    question = ("What is the capital of France?", "--temperature", "0", "--max-tokens", "16")
+    question = ("Name the capital of France.", "--temperature", "0", "--max-tokens", "16")
     assert "Paris" in call(programs / "stretto", "run", smollm, *question, cwd=tmp_path)
     call(
         programs / "python", "-c", "import stretto.server.serve, stretto.worker.loop", cwd=tmp_path

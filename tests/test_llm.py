@@ -17,7 +17,7 @@ from stretto.config import EngineConfig
 from tests.worker.puppet import Puppet
 
 PROMPTS = ["The capital of France is", "1, 2, 3, 4,", "Once upon a time"]
-QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+QUESTION = [{"role": "user", "content": "Name the capital of France."}]
 OPTIONS = {"quantize": "q8", "logits_processors": [Puppet]}
 
 seeded = partial(SamplingParams, temperature=1, seed=1, max_tokens=12, logprobs=1, ignore_eos=True)

@@ -1,5 +1,7 @@
 """GGUF's block types keep their values, as the gguf package decodes them, and multiply right."""
 
+import mmap
+
 import gguf
 import numpy as np
 import pytest
@@ -52,6 +54,20 @@ def test_any_block_keeps_its_values_wherever_it_lies_in_the_file(native, kind):
     unaligned = np.concatenate([[0], data.ravel()]).astype(np.uint8)[1:].reshape(data.shape)
     got = unpack(native, native.matrix([Stored(kind, unaligned)], None))
     np.testing.assert_array_equal(got, gguf.dequantize(data, gguf.GGMLQuantizationType[kind]))
+
+
+def test_only_a_files_pages_are_let_go_and_they_can_be_read_again(native, tmp_path):
+    part = blocks("Q8_0", 4100, 4096)  # more than is mapped at once
+    part.data.tofile(tmp_path / "blocks")
+    with (tmp_path / "blocks").open("rb") as file:
+        views = [
+            np.frombuffer(mmap.mmap(file.fileno(), 0, access=access), np.uint8).reshape(4100, -1)
+            for access in (mmap.ACCESS_READ, mmap.ACCESS_COPY)
+        ]
+    shared, private = (Stored("Q8_0", view) for view in views)
+    assert [each.mapped for each in (shared, private, part)] == [True, False, False]
+    np.testing.assert_array_equal(unpack(native, native.matrix([shared], None)), part.to_float32())
+    np.testing.assert_array_equal(shared.data, part.data)
 
 
 @every_type

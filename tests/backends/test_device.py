@@ -97,7 +97,7 @@ def test_the_gil_is_free_during(call):
     out, f32 = np.empty_like(x), _core.Format.f32
     work = {
         "run": lambda: program.run(out, [x], [], [], [], []),
-        "matrix": lambda: device.matrix([(x, f32)], 4096, None, False),
+        "matrix": lambda: device.matrix([(x, f32, False)], 4096, None, False),
         "argmax": lambda: device.argmax(x),
         "draw": lambda: device.draw(x, [0], [0], [0.9], [0.5]),
         "score": lambda: device.score(x, [0] * 64, [1] * 64),

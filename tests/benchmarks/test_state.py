@@ -34,7 +34,7 @@ def test_adapters_are_held_to_a_share_of_the_base_throughput() -> None:
 
 
 def test_being_slower_than_ctranslate2_misses_the_target() -> None:
-    key = (Workload("batch", 16, 16, 0, 64, 32, 1.0), "q8")
+    key = (Workload("batch", 16, 16, 0, 64, 32), "q8")
     [row] = rows(comparison_table({key: runs({STRETTO: [4], PEER: [3]})}))
     assert row == ["16", "q8", "4.00", "3.00", "0.75", "1.0", "NO", "`x`"]
 

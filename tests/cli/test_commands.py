@@ -42,7 +42,7 @@ def test_version():
 
 
 def test_a_piped_prompt_gives_only_the_answer(smollm):
-    result = stretto("run", smollm, *GREEDY, stdin="\ufeffWhat is the capital of France?\r\n")
+    result = stretto("run", smollm, *GREEDY, stdin="\ufeffName the capital of France.\r\n")
     assert (result.returncode, result.stdout) == (0, "The capital of France is Paris.\n")
 
 

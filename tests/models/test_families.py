@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from stretto.backends.native.device import choose_isa
 from stretto.backends.torch.ops import TorchOps
 from stretto.engine.request import AdapterSource
 from stretto.errors import ModelError
@@ -59,7 +60,14 @@ def assert_agrees(folder, adapter=None, expected=None):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_agrees_with_transformers_in_any_stored_type(small_model, family, dtype):
+def test_a_family_agrees_with_transformers_in_any_stored_type(
+    small_model, monkeypatch, family, dtype
+):
+    """The oracle computes in float32, and so must the kernels. Those that round their inputs to
+    bfloat16 are held to that arithmetic in `test_linear`, and to a real model in `test_quality`.
+    """
+    if choose_isa() == "avx512_bf16":
+        monkeypatch.setenv("STRETTO_ISA", "avx512_vnni")
     assert_agrees(small_model(family, dtype))
 
 

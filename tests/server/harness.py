@@ -26,7 +26,7 @@ ROOT = Path(__file__).parents[2]
 MODEL = "smol"
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
-QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+QUESTION = [{"role": "user", "content": "Name the capital of France."}]
 # The least that each route for generating text needs.
 BODIES = {CHAT: {"messages": QUESTION}, COMPLETIONS: {"prompt": "Once upon a time"}}
 

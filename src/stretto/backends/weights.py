@@ -1,5 +1,6 @@
 """Weights as a file holds them, and as a model holds them once a back end has taken them."""
 
+import mmap
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, cast
 
@@ -47,6 +48,14 @@ class Stored:
     @property
     def quantised(self) -> bool:
         return self.format in BLOCK_TYPES
+
+    @property
+    def mapped(self) -> bool:
+        """Whether the data is a view of a file, whose pages can be dropped and read again."""
+        owner: object = self.data
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        return isinstance(owner, memoryview) and owner.readonly and isinstance(owner.obj, mmap.mmap)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 VOCAB_SIZE = 128_256
 # Layers, width, inner width, and whether the head is tied, as in Llama 3.
 SHAPES = {"1B": (16, 2048, 8192, True), "8B": (32, 4096, 14_336, False)}
+SHAPES["mostly embedding"] = (1, 4096, 1024, True)
 MIXES = {
     "Q8_0": lambda name, layers: "Q8_0",
     "Q4_0": lambda name, layers: "Q6_K" if name == "output.weight" else "Q4_0",
@@ -87,7 +88,10 @@ def write_llama(path, shape, mix):
     writer.close()
 
 
-@pytest.mark.parametrize(("shape", "mix"), [*(("1B", mix) for mix in MIXES), ("8B", "Q4_K_M")])
+@pytest.mark.parametrize(
+    ("shape", "mix"),
+    [*(("1B", mix) for mix in MIXES), ("8B", "Q4_K_M"), ("mostly embedding", "Q8_0")],
+)
 def test_peak_memory_is_little_more_than_the_file(tmp_path, shape, mix):
     file = tmp_path / "model.gguf"
     try:

@@ -83,7 +83,7 @@ class Device:
     def busy_s(self) -> float: ...
     def matrix(
         self,
-        parts: Sequence[tuple[NDArray[Any], Format]],
+        parts: Sequence[tuple[NDArray[Any], Format, bool]],
         inputs: int,
         format: Format | None,
         gated: bool,

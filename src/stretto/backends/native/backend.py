@@ -46,7 +46,7 @@ class NativeBackend:
     def matrix(
         self, parts: Sequence[Stored], format: WeightFormat | None, *, gated: bool = False
     ) -> Matrix:
-        arrays = [(part.data, _FORMATS[part.format]) for part in parts]
+        arrays = [(part.data, _FORMATS[part.format], part.mapped) for part in parts]
         inputs = parts[0].shape[-1] if parts else 0
         return self._device.matrix(arrays, inputs, _FORMATS[format] if format else None, gated)
 
