@@ -203,7 +203,7 @@ void bind_program(nb::module_& m) {
       .def("embed", &ins::embed, "out"_a, "table"_a)
       .def("linear", &ins::linear, "out"_a, "x"_a, "matrix"_a, "bias"_a = ins::Floats{},
            "norm_weight"_a = ins::Floats{}, "eps"_a = 0.0f, "residual"_a = nb::none(),
-           "activation"_a = Activation::none)
+           "activation"_a = Activation::none, "precise"_a = false)
       .def("experts", &ins::experts, "out"_a, "x"_a, "logits"_a, "gate_ups"_a, "downs"_a, "top_k"_a,
            "activation"_a)
       .def("norm", &ins::norm, "out"_a, "x"_a, "weight"_a, "eps"_a, "run"_a)

@@ -35,6 +35,7 @@ struct Product {
   Activation activation = Activation::none;
   const float* const* deltas = nullptr;  // by row; it, or any row's, may be null
   int first_column = 0;  // of `out`, where these weights' outputs start; they end at its width
+  int terms = 1;         // the rows of `inputs` that add up to each row
 };
 
 // One module's part of an adapter: delta[column...] = scale * b (a x). Both are in panels:
@@ -53,8 +54,9 @@ struct FormatKernels {
   // only files bring.
   void (*pack)(const void* const* rows, Format stored, int inputs, void* pair, int panel);
   void (*unpack_row)(const void* pair, int panel, int lane, float* out, int inputs);
-  // Normalises one row, if there is a weight, and converts it to what `multiply` reads.
-  void (*prepare)(const float* x, int width, const Norm& norm, void* out);
+  // Normalises one row, if there is a weight, and converts it to what `multiply` reads. Each
+  // further term is another row, of what those before it rounded away.
+  void (*prepare)(const float* x, int width, const Norm& norm, int terms, void* out);
   void (*multiply)(const Product&, int pair, int first_row, int rows, void* scratch);
 };
 

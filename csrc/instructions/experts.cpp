@@ -66,7 +66,7 @@ void multiply(const Frame& frame, const Routing& routing, const std::vector<Matr
   const FormatKernels& kernels = frame.device.kernels.format(whole(shape).format);
   const size_t row_bytes = input_bytes(frame, shape);
   frame.for_each(int(routing.places.size()), shape.inputs(), [&](int pick) {
-    kernels.prepare(source(pick), shape.inputs(), {}, inputs + routing.places[pick] * row_bytes);
+    kernels.prepare(source(pick), shape.inputs(), {}, 1, inputs + routing.places[pick] * row_bytes);
   });
   const int pairs = whole(shape).pairs();
   check(routing.bands.size() * pairs <= INT32_MAX, "experts: there are too many rows");

@@ -13,9 +13,10 @@ using Floats = std::vector<float>;
 void embed(Program&, View out, const Matrix& table);
 
 // out = residual + activation(matrix(norm(x)) + bias), with each row's adapter applied to the
-// matrix. An empty `bias` or `norm_weight` means none.
+// matrix. An empty `bias` or `norm_weight` means none. A `precise` one also multiplies what
+// rounding its inputs left over.
 void linear(Program&, View out, View x, const Matrix& matrix, Floats bias, Floats norm_weight,
-            float eps, std::optional<View> residual, Activation activation);
+            float eps, std::optional<View> residual, Activation activation, bool precise = false);
 
 // Sends each row through the `top_k` experts with the highest `logits`, and weighs their outputs
 // by the softmax of those logits.

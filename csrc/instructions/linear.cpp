@@ -40,7 +40,7 @@ struct Deltas {
       float* deltas[kMostLowRankRows];
       for (int r = 0; r < count; ++r) {
         const int row = frame.adapted_rows[first + r];
-        kernels.format(Format::f32).prepare(frame[x][row], x.width, norm, inputs[r]);
+        kernels.format(Format::f32).prepare(frame[x][row], x.width, norm, 1, inputs[r]);
         by_row[row] = deltas[r] = mine + r * delta_stride;
         if (covered < matrix.outputs()) std::fill_n(deltas[r], matrix.outputs(), 0.0f);
       }
@@ -66,15 +66,16 @@ constexpr int kItemsPerThread = 4;
 
 // A work item is a pair of panels times a band of rows. Bands are as tall as they can be while
 // every thread still gets several items.
-int band_rows(int rows, int pairs, int threads) {
+int band_rows(int rows, int most, int pairs, int threads) {
   const int wanted = std::min(divide_up(kItemsPerThread * threads, pairs), rows / kLeastBandRows);
-  return divide_up(rows, std::max(wanted, divide_up(rows, kMostProductRows)));
+  return divide_up(rows, std::max(wanted, divide_up(rows, most)));
 }
 
 }  // namespace
 
 void linear(Program& program, View out, View x, const Matrix& matrix, Floats bias,
-            Floats norm_weight, float eps, std::optional<View> residual, Activation activation) {
+            Floats norm_weight, float eps, std::optional<View> residual, Activation activation,
+            bool precise) {
   check(program.readable(x).width == matrix.inputs(), "linear: the input has the wrong width");
   check(program.writable(out).width == matrix.outputs() / (matrix.gated() ? 2 : 1),
         "linear: the output has the wrong width");
@@ -85,6 +86,7 @@ void linear(Program& program, View out, View x, const Matrix& matrix, Floats bia
   check(!residual || program.readable(*residual).width == out.width,
         "linear: the residual has the wrong width");
 
+  const int terms = precise ? 2 : 1;
   program.append([=, bias = std::move(bias), weight = std::move(norm_weight)](const Frame& frame) {
     Device& device = frame.device;
     std::vector<Part> parts;
@@ -92,7 +94,7 @@ void linear(Program& program, View out, View x, const Matrix& matrix, Floats bia
     size_t row_bytes = 0;
     for (const Section& section : matrix.sections()) {
       const FormatKernels& kernels = device.kernels.format(section.format);
-      parts.push_back({&kernels, matrix.blocks() * kernels.input_block_bytes, pairs});
+      parts.push_back({&kernels, terms * matrix.blocks() * kernels.input_block_bytes, pairs});
       pairs += section.pairs();
       row_bytes += parts.back().row_bytes;
     }
@@ -117,14 +119,17 @@ void linear(Program& program, View out, View x, const Matrix& matrix, Floats bia
           .activation = activation,
           .deltas = deltas.empty() ? nullptr : deltas.data(),
           .first_column = section.first_output,
+          .terms = terms,
       };
     }
     frame.for_each_row(x.width, [&](int row) {
       for (const Part& part : parts)
-        part.kernels->prepare(frame[x][row], x.width, norm, part.inputs + row * part.row_bytes);
+        part.kernels->prepare(frame[x][row], x.width, norm, terms,
+                              part.inputs + row * part.row_bytes);
     });
 
-    const int height = band_rows(frame.rows, pairs, device.pool.threads());
+    const int height =
+        band_rows(frame.rows, kMostProductRows / terms, pairs, device.pool.threads());
     const int bands = divide_up(frame.rows, height);
     check(int64_t{bands} * pairs <= INT32_MAX, "linear: there are too many rows");
     device.pool.run(bands * pairs, [&](int item, int thread) {

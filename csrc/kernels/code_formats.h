@@ -162,6 +162,9 @@ struct CodeFormat {
   STRETTO_INLINE static void convert(const BlockInputs* x, int blocks, Input* inputs) {
     Wide::convert(x, blocks, kCoding.offset, inputs);
   }
+  STRETTO_INLINE static F32 converted(const Input& input, int half) {
+    return load(input.values + half * kLanes) * splat(input.scale);
+  }
 
   template <int R, int P, class Pace>
   STRETTO_INLINE static void accumulate(const Group& group, int panel, const Input* inputs,

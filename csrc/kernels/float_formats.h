@@ -23,6 +23,10 @@ struct FloatFormat {
       store(inputs[i / 2].values + i % 2 * kLanes, x[i / 2][i % 2]);
   }
 
+  STRETTO_INLINE static F32 converted(const Input& input, int half) {
+    return load(input.values + half * kLanes);
+  }
+
   template <int R, int P, class Group, class Pace>
   STRETTO_INLINE static void accumulate(const Group& group, int panel, const Input* inputs,
                                         size_t stride, F32* sums, Pace pace) {
@@ -90,6 +94,10 @@ struct BF16Format : FloatFormat<BF16Format> {
     for (int i = 0; i < 2 * blocks; ++i)
       write(inputs[i / 2].values + i % 2 * kLanes,
             __builtin_convertvector(to_bf16(x[i / 2][i % 2]).part[0], Halves));
+  }
+
+  STRETTO_INLINE static F32 converted(const Input& input, int half) {
+    return load_bf16(input.values + half * kLanes);
   }
 
   template <int R, int P, class Pace>

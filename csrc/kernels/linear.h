@@ -27,14 +27,21 @@ using PairSums = F32[2];
 }
 
 template <class F>
-[[gnu::flatten]] void prepare(const float* x, int width, const Norm& norm, void* out) {
+[[gnu::flatten]] void prepare(const float* x, int width, const Norm& norm, int terms, void* out) {
   const float scale = norm.weight ? inverse_rms(x, norm) : 0;
   const int total = divide_up(width, kBlockInputs);
   for (int first = 0; first < total; first += kMostConvertedBlocks) {
     const int blocks = lesser(kMostConvertedBlocks, total - first);
     BlockInputs values[kMostConvertedBlocks];
     read_blocks(x, first * kBlockInputs, width, scale, norm, blocks, values);
-    F::convert(values, blocks, static_cast<typename F::Input*>(out) + first);
+    auto* inputs = static_cast<typename F::Input*>(out) + first;
+    F::convert(values, blocks, inputs);
+    for (int term = 1; term < terms; ++term, inputs += total) {
+      for (int b = 0; b < blocks; ++b)
+        repeat<2>(
+            [&](int half) { values[b][half] = values[b][half] - F::converted(inputs[b], half); });
+      F::convert(values, blocks, inputs + total);
+    }
   }
 }
 
@@ -162,14 +169,22 @@ template <class F>
   auto& [sums, wide] = *static_cast<Scratch*>(scratch);
 
   const size_t stride = product.blocks;
+  const int terms = product.terms;
   const int total = product.blocks / F::kBlocks,
             chunk = divide_up(total, divide_up(total, kMostGroups));
   const Group* groups = static_cast<const Group*>(product.weights) + size_t(pair) * total;
-  auto* inputs = static_cast<const typename F::Input*>(product.inputs) + first_row * stride;
-  for (int r = 0; r < rows; ++r) sums[r][0] = sums[r][1] = F32{};
+  auto* inputs = static_cast<const typename F::Input*>(product.inputs) + first_row * terms * stride;
+  for (int r = 0; r < rows * terms; ++r) sums[r][0] = sums[r][1] = F32{};
   for (int g = 0; g < total; g += chunk)
-    multiply_chunk<F>(groups + g, lesser(chunk, total - g), inputs + g * F::kBlocks, stride, rows,
-                      sums, wide);
+    multiply_chunk<F>(groups + g, lesser(chunk, total - g), inputs + g * F::kBlocks, stride,
+                      rows * terms, sums, wide);
+  for (int r = 0; r < rows && terms > 1; ++r) {
+    repeat<2>([&](int p) {
+      F32 sum = sums[r * terms][p];
+      for (int term = 1; term < terms; ++term) sum = sum + sums[r * terms + term][p];
+      sums[r][p] = sum;
+    });
+  }
   finish_pair(product, pair, first_row, rows, sums);
 }
 

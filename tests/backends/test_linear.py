@@ -16,6 +16,7 @@ from tests.backends.harness import (
     pack,
     run,
     stored,
+    unpack,
     weights_of,
 )
 
@@ -64,6 +65,22 @@ def test_linear_matches_the_reference(native, reference, isa, format, rows, inpu
         linear(native, x, Linear(ours, native.vector(bias))),
         linear(reference, seen, Linear(theirs, reference.vector(bias))),
     )
+
+
+@every_format
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(2, 31, 15), (129, 700, 40)])
+def test_a_precise_product_hardly_rounds_its_inputs(backend, format, rows, inputs, outputs):
+    x, matrix = normal(rows, inputs, seed=1), pack(backend, [weights_of(outputs, inputs)], format)
+    got = linear(backend, x, Linear(matrix, precise=True))
+    # One rounding to int8 moves an input by up to 1/254 of its block's reach, and two by 1/254².
+    np.testing.assert_allclose(got, x @ unpack(backend, matrix).T, rtol=0, atol=5e-4)
+
+
+@every_format
+def test_a_precise_rows_bits_are_its_own(native, format):
+    x, weights = normal(150, 700), Linear(pack(native, [weights_of(40, 700)], format), precise=True)
+    pieces = [linear(native, piece, weights) for piece in np.split(x, [1, 3, 6, 20])]
+    assert_same_bits(np.concatenate(pieces), linear(native, x, weights))
 
 
 @every_format

@@ -97,6 +97,8 @@ class Matrix(Protocol):
 class Linear:
     matrix: Matrix
     bias: Vector | None = None
+    # Also multiplies what rounding the inputs left over: twice the arithmetic, on the same read.
+    precise: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -121,12 +121,14 @@ class CheckpointWeights:
         self, embedding: str, head: str, size: int, width: int, *, tied: bool
     ) -> tuple[Matrix, Linear]:
         head_format = _HEAD_FORMATS.get(self._quantize)
+        precise = self._quantize == "q8"  # or rounding the head's inputs is a fifth of all its loss
         if tied:  # files keep either of the two names
             name = head if f"{embedding}.weight" not in self._checkpoint else embedding
             table = self._matrix([self._weight(name, size, width)], head_format)
-            return table, Linear(table)
+            return table, Linear(table, precise=precise)
         table = self._matrix([self._weight(embedding, size, width)], self._quantize)
-        return table, Linear(self._matrix([self._weight(head, size, width)], head_format))
+        output = self._matrix([self._weight(head, size, width)], head_format)
+        return table, Linear(output, precise=precise)
 
     def tensor(self, name: str, *shape: int) -> NDArray[np.float32]:
         values = self._checkpoint.read(name, shape).to_float32()

@@ -174,6 +174,7 @@ class Tracer:
             matrix=weights.matrix,
             bias=bias,
             activation=_core.Activation[activation],
+            precise=weights.precise,
         )
 
     def _emit(self, name: str, width: int, reads: dict[str, Columns], **constants: Any) -> Columns:

@@ -47,7 +47,7 @@ class TorchOps:
 
     def linear(self, x: Tensor, weights: Linear) -> Tensor:
         matrix = cast(TorchMatrix, weights.matrix)
-        y = matrix.multiply(x)
+        y = matrix.multiply(x, precise=weights.precise)
         if weights.bias is not None:
             y += weights.bias
         for rows, adapter in zip(self._rows, self._batch.adapters, strict=False):

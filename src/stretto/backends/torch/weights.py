@@ -21,10 +21,14 @@ class TorchMatrix:
     values: Tensor
     sections: tuple[tuple[int, str], ...]  # counts of outputs, and the format that holds each
 
-    def multiply(self, x: Tensor) -> Tensor:
+    def multiply(self, x: Tensor, *, precise: bool) -> Tensor:
+        def seen(format: str) -> Tensor:
+            rounded = _round_inputs(x, format)
+            return rounded + _round_inputs(x - rounded, format) if precise else rounded
+
         counts, formats = zip(*self.sections, strict=True)
         parts = zip(torch.split(self.values, list(counts)), formats, strict=True)
-        return torch.cat([_round_inputs(x, format) @ values.T for values, format in parts], dim=1)
+        return torch.cat([seen(format) @ values.T for values, format in parts], dim=1)
 
     @property
     def quantised(self) -> bool:
