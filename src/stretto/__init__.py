@@ -10,10 +10,15 @@ if TYPE_CHECKING:
     from stretto.llm import LLM, AsyncLLM
     from stretto.outputs import (
         CompletionOutput,
+        EmbeddingOutput,
         Logprob,
+        PoolingRequestOutput,
         RequestMetrics,
         RequestOutput,
         RequestStatus,
+        ScoringOutput,
+        Transcription,
+        TranscriptionSegment,
     )
     from stretto.params import LoRARequest, RequestOutputKind, SamplingParams
 
@@ -22,17 +27,22 @@ __all__ = [
     "AsyncLLM",
     "CompletionOutput",
     "ConfigError",
+    "EmbeddingOutput",
     "EngineError",
     "LoRARequest",
     "Logprob",
     "ModelError",
+    "PoolingRequestOutput",
     "RequestError",
     "RequestMetrics",
     "RequestOutput",
     "RequestOutputKind",
     "RequestStatus",
     "SamplingParams",
+    "ScoringOutput",
     "StrettoError",
+    "Transcription",
+    "TranscriptionSegment",
     "__version__",
 ]
 
@@ -45,6 +55,11 @@ _HOMES = {
     "RequestMetrics": "stretto.outputs",
     "RequestOutput": "stretto.outputs",
     "RequestStatus": "stretto.outputs",
+    "EmbeddingOutput": "stretto.outputs",
+    "PoolingRequestOutput": "stretto.outputs",
+    "ScoringOutput": "stretto.outputs",
+    "Transcription": "stretto.outputs",
+    "TranscriptionSegment": "stretto.outputs",
     "LoRARequest": "stretto.params",
     "RequestOutputKind": "stretto.params",
     "SamplingParams": "stretto.params",

@@ -76,6 +76,9 @@ class EngineConfig:
     revision: str | None = None
     chat_template: str | None = None  # a file's path, or the template itself
     trust_control_tokens: bool = False
+    mmproj: str | None = None  # the vision tower of a GGUF model
+    allow_media_host: Sequence[str] = ()  # where a chat's `http(s)` URLs may lead
+    allow_media_dir: Sequence[str] = ()  # and its `file` URLs
 
     def __post_init__(self) -> None:
         self._check_choice("quantize", (*get_args(Quantization), None))
@@ -99,10 +102,9 @@ class EngineConfig:
             raise ConfigError(
                 f"pause_timeout must be a number of seconds above zero, not {self.pause_timeout!r}."
             )
-        if isinstance(self.logits_processors, str | type):
-            raise ConfigError(
-                f"logits_processors must be a list: write [{self.logits_processors!r}]."
-            )
+        for name in ("logits_processors", "allow_media_host", "allow_media_dir"):
+            if isinstance(value := getattr(self, name), str | type | os.PathLike):
+                raise ConfigError(f"{name} must be a list: write [{value!r}].")
 
     @property
     def cache_bytes(self) -> int | None:

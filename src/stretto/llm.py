@@ -6,7 +6,7 @@ import os
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeGuard, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeGuard, TypeVar, cast
 
 from stretto.config import (
     Device,
@@ -19,7 +19,13 @@ from stretto.config import (
 )
 from stretto.errors import RequestError
 from stretto.front.prompts import ChatPrompt, Message, Prompt, RawPrompt, read_prompt
-from stretto.outputs import RequestOutput
+from stretto.outputs import (
+    EmbeddingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    Transcription,
+)
 from stretto.params import LoRARequest, SamplingParams
 
 if TYPE_CHECKING:
@@ -55,6 +61,9 @@ class _Configured:
         revision: str | None = EngineConfig.revision,
         chat_template: str | os.PathLike[str] | None = EngineConfig.chat_template,
         trust_control_tokens: bool = EngineConfig.trust_control_tokens,
+        mmproj: str | os.PathLike[str] | None = EngineConfig.mmproj,
+        allow_media_host: Sequence[str] | None = None,
+        allow_media_dir: Sequence[str | os.PathLike[str]] | None = None,
     ) -> None:
         config = EngineConfig(
             model=os.fspath(model),
@@ -74,6 +83,9 @@ class _Configured:
             revision=revision,
             chat_template=None if chat_template is None else os.fspath(chat_template),
             trust_control_tokens=trust_control_tokens,
+            mmproj=None if mmproj is None else os.fspath(mmproj),
+            allow_media_host=allow_media_host or (),
+            allow_media_dir=_paths(allow_media_dir or ()),
         )
         self._load(config)
 
@@ -131,6 +143,63 @@ class LLM(_Configured):
         )
         batch = messages if is_batch else [messages]
         return self._run(batch, read, sampling_params, lora_request, priority)
+
+    def embed(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        dimensions: int | None = None,
+        truncate_prompt_tokens: int | None = None,
+        lora_request: _Adapter = None,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """Gives each text's embedding. If any is refused, it raises before computing one."""
+        from stretto.front.retrieval import embed
+
+        batch = list(prompts) if _is_batch(prompts) else [prompts]
+        return embed(
+            self._engine, self._request_ids, batch, dimensions, truncate_prompt_tokens, lora_request
+        )
+
+    def score(
+        self,
+        query: str,
+        documents: str | Iterable[str],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        lora_request: _Adapter = None,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """Says how well each document answers the query, in the documents' order."""
+        from stretto.front.retrieval import score
+
+        batch = list(documents) if _is_batch(documents) else [documents]
+        return score(
+            self._engine, self._request_ids, query, batch, truncate_prompt_tokens, lora_request
+        )
+
+    def transcribe(
+        self,
+        audio: Any,
+        *,
+        language: str | None = None,
+        task: Literal["transcribe", "translate"] = "transcribe",
+        prompt: str | None = None,
+        temperature: float = 0.0,
+        seed: int | None = None,
+        lora_request: _Adapter = None,
+    ) -> list[Transcription]:
+        """Takes a path, a file's bytes, an open file or `(samples, rate)`, or a list of those."""
+        from stretto.front.speech.local import transcribe
+
+        return transcribe(
+            self._engine,
+            audio if isinstance(audio, list) else [audio],
+            language=language,
+            task=task,
+            prompt=prompt,
+            temperature=temperature,
+            seed=seed,
+            lora_request=lora_request,
+        )
 
     def _run(
         self,
@@ -309,6 +378,11 @@ def start_engine(
     except BaseException:
         worker.close()
         raise
+
+
+def _paths(given: Any) -> Any:
+    """Anything but a list is left for `EngineConfig` to refuse."""
+    return tuple(map(os.fspath, given)) if isinstance(given, list | tuple) else given
 
 
 def _is_batch(prompts: object) -> TypeGuard[Iterable[Prompt]]:

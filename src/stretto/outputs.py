@@ -2,7 +2,9 @@
 
 import enum
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
+
+_Pooled = TypeVar("_Pooled")
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -80,3 +82,45 @@ class RequestOutput:
     encoder_prompt_token_ids: list[int] | None = None
     kv_transfer_params: dict[str, Any] | None = None
     multimodal_output: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass(frozen=True, slots=True)
+class ScoringOutput:
+    score: float
+
+
+@dataclass(frozen=True, slots=True)
+class PoolingRequestOutput(Generic[_Pooled]):
+    """One text's embedding, or one document's score."""
+
+    request_id: str
+    prompt_token_ids: list[int]
+    outputs: _Pooled
+    metrics: RequestMetrics
+
+
+@dataclass(frozen=True, slots=True)
+class TranscriptionSegment:
+    """A stretch of speech. Times are seconds from the start of the recording."""
+
+    start: float
+    end: float
+    text: str
+    token_ids: list[int]
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+
+@dataclass(frozen=True, slots=True)
+class Transcription:
+    text: str
+    language: str  # a code, such as "en"
+    duration: float  # seconds
+    segments: list[TranscriptionSegment]

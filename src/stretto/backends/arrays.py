@@ -3,6 +3,9 @@
 import sys
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from stretto.backends.backend import Array
 
 
@@ -26,3 +29,14 @@ def copy(array: Array) -> Array:
 
 def join_rows(arrays: list[Array]) -> Array:
     return arrays[0] if len(arrays) == 1 else library(arrays[0]).concatenate(arrays)
+
+
+def join_columns(arrays: list[Array]) -> Array:
+    return library(arrays[0]).concatenate(arrays, 1)
+
+
+def fold_rows(array: Array, rows: NDArray[np.intp]) -> Array:
+    """Lays side by side the rows that each row of `rows` names. -1 names a row of zeros."""
+    folded = array[rows]
+    folded[rows < 0] = 0
+    return folded.reshape(len(rows), -1)

@@ -29,6 +29,12 @@ class Batch(NamedTuple):
     adapters: Sequence[Adapter | None] = ()  # by sequence
     # By sequence: how many of its last rows the pass returns. By default, it returns them all.
     wanted: Sequence[int] = ()
+    # `[rows, axes]`: each row's place on several axes. Without it, its position is that on all.
+    axes: NDArray[np.int32] | None = None
+    # (first row, values): runs of rows that `splice` takes from an encoder's results.
+    spliced: Sequence[tuple[int, Array]] = ()
+    # (first row, count): runs within a sequence, whose rows all attend to each other.
+    atomic: Sequence[tuple[int, int]] = ()
 
 
 class BlockStore(Protocol):
@@ -73,6 +79,9 @@ class Backend(Protocol):
         """
 
     def vector(self, values: NDArray[np.float32]) -> Vector: ...
+
+    def array(self, values: Array) -> Array:
+        """A pass's input, from a float32 array of numpy's or of its own."""
 
     def adapter(self, parts: Sequence[LowRank], format: AdapterFormat) -> Adapter:
         """Passes apply it to the rows that a batch gives it, untraced."""

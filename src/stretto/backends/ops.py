@@ -5,10 +5,12 @@ from typing import Protocol, TypeVar
 
 from stretto.backends.weights import (
     MLP,
+    Activation,
     Conv,
     DistanceBias,
     Experts,
     GatedMLP,
+    LayerNorm,
     Linear,
     Matrix,
     Norm,
@@ -28,7 +30,16 @@ class Ops(Protocol[T]):
     def embed(self, table: Matrix) -> T:
         """The table's row for each of the step's tokens."""
 
-    def linear(self, x: T, weights: Linear) -> T: ...
+    def look_up(self, table: Matrix, axis: int | None = None) -> T:
+        """The table's row for each token's position, or its place on one of the batch's axes."""
+
+    def splice(self, x: T, *, column: int = 0, add: bool = False) -> T:
+        """Replaces, or adds to, the rows that an encoder's results stand in for.
+
+        Those may be several times as wide as `x`, and are read from this column.
+        """
+
+    def linear(self, x: T, weights: Linear, activation: Activation | None = None) -> T: ...
 
     def mlp(self, x: T, weights: MLP) -> T: ...
 
@@ -38,12 +49,17 @@ class Ops(Protocol[T]):
 
     def norm(self, x: T, weights: Norm) -> T: ...
 
+    def layer_norm(self, x: T, weights: LayerNorm) -> T: ...
+
     def rope(self, x: T, rotary: Rotary) -> T: ...
 
     def attention(
         self, q: T, k: T, v: T, *, layer: int, scale: float, bias: DistanceBias | None = None
     ) -> T:
-        """Stores `k` and `v` in the layer's `Paged` state, then attends causally within it."""
+        """Stores `k` and `v` in the layer's `Paged` state, then attends causally within it.
+
+        A row in one of the batch's atomic runs also sees the later rows of that run.
+        """
 
     def encoder_attention(
         self, q: T, k: T, v: T, *, dim: int, scale: float, bias: DistanceBias | None = None

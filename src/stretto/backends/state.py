@@ -21,6 +21,7 @@ class Cross:
 
     heads: int
     dim: int
+    length: int | None = None  # if every input has the same
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ BLOCK_TYPES = {
 }
 
 AdapterFormat = Literal["f32", "f16", "q8"]  # q8 has a scale for each row
-Activation = Literal["silu", "gelu", "relu"]  # gelu in its tanh form
+Activation = Literal["silu", "gelu", "gelu_erf", "relu", "tanh"]  # plain gelu is its tanh form
 
 Vector = Any  # float32, in the back end's own memory
 
@@ -138,11 +138,23 @@ class Norm:
 
 
 @dataclass(frozen=True, eq=False)
+class LayerNorm:
+    """Takes each row to a mean of 0 and a variance of 1, then scales and shifts its columns."""
+
+    weight: Vector
+    bias: Vector
+    eps: float
+
+
+@dataclass(frozen=True, eq=False)
 class Rotary:
     """Turns columns `i` and `i + len(frequencies)` of each head by `position * frequencies[i]`."""
 
     frequencies: Vector
     magnitude: float  # multiplies the cosines and sines
+    axes: tuple[
+        int, ...
+    ] = ()  # for each frequency, the batch's axis that takes the position's place
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,42 +3,26 @@
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from stretto.backends.backend import Array, BlockStore
+from stretto.backends.backend import BlockStore
 from stretto.backends.state import BLOCK_TOKENS, Cross, Paged, Recurrent
 from stretto.cache.adapters import AdapterClaim, CachedAdapter
 from stretto.cache.chain import Chain, block_ends, blocks_for, link
 from stretto.cache.claim import Claim, PoolClaim
 from stretto.cache.cross import CrossClaim
+from stretto.cache.holding import Holding, Job, Piece
 from stretto.cache.ledger import Ledger
 from stretto.cache.paged import PagedClaim, WindowClaim
 from stretto.cache.pool import BlockPool
 from stretto.cache.recurrent import Save, SlotClaim
+from stretto.cache.spliced import Results, SplicedClaim
+from stretto.models.encoder import Encoder, EncoderInput
 
 _MOST_SEEN_BLOCKS = 2**15
 
 
-@dataclass(eq=False, slots=True)
-class Holding:
-    """One sequence's part of the cache. Its chain outlasts a pause; the rest does not."""
-
-    chain: Chain
-    claims: list[Claim]  # one for each group, and then any adapter's
-    tables: list[list[int]]  # by group; the claims' live lists
-    saves: list[Save]
-    adapter: CachedAdapter | None
-    computed: int = 0  # positions whose state has landed
-    planned: int = 0  # the same, once its steps in flight have landed
-    reserved_tokens: int = 0  # what it may grow to without asking
-    activations: Array | None = None  # between two pieces of the encoder
-
-
 class Cache:
-    """A model with an encoder has `encoder_pieces` positions before the first, one for each piece.
-
-    `in_flight_tokens` is the most that one sequence can have in launched steps.
-    """
+    """`in_flight_tokens` is the most that one sequence can have in launched steps."""
 
     def __init__(
         self,
@@ -48,13 +32,15 @@ class Cache:
         *,
         share_prefixes: bool,
         in_flight_tokens: int,
-        encoder_pieces: int = 0,
+        encoder: Encoder | None = None,
     ) -> None:
         self.pools = [BlockPool(store, ledger) for store in stores]
         self.ledger = ledger
-        self.encoder_pieces = encoder_pieces
+        self.results: Results = {}
+        self._encoder = encoder
+        self._row_bytes = 4 * encoder.result_width if encoder else 0
         self._identity = identity
-        self._share_prefixes = share_prefixes
+        self._share_prefixes = share_prefixes and bool(stores)
         self._in_flight_tokens = in_flight_tokens
         # Names alone, kept longer than state is, to tell where a new prompt parts from old ones.
         # One that is yet to be computed has the marks of the first sequence that will compute it.
@@ -65,24 +51,37 @@ class Cache:
         token_ids: list[int],
         salt: str | None,
         *,
-        request_id: str = "",
-        encoder_token_ids: Sequence[int] = (),
+        sources: Sequence[EncoderInput] = (),
         adapter: CachedAdapter | None = None,
     ) -> Holding:
-        # Without prefix caching, a request's choices still share their encoder's output.
-        scope = None if self._share_prefixes else request_id
-        origin = ascii((self._identity, salt, scope, adapter and adapter.digest))
-        chain, saves = Chain(link(origin.encode(), encoder_token_ids), token_ids), list[Save]()
+        origin = ascii((self._identity, salt, adapter and adapter.digest)).encode()
+        named = [(link(origin, (), source.digest), source) for source in sources]
+        crossed = next((entry for entry in named if entry[1].start is None), None)
+        inserted = [entry for entry in named if entry is not crossed]
+        root = crossed[0] if crossed else link(origin, ())
+        chain, saves = Chain(root, token_ids, [source for _, source in inserted]), list[Save]()
         if self._share_prefixes:
             self._mark_parting(chain)
-        groups = self._claim_groups(chain, len(encoder_token_ids), saves)
-        claims = [*groups, *([AdapterClaim(adapter, self.ledger)] if adapter else [])]
-        return Holding(chain, claims, [claim.table for claim in groups], saves, adapter)
+        groups = self._claim_groups(chain, crossed, saves)
+        claims: list[Claim] = [*groups]
+        spliced = None
+        if inserted:
+            spliced = SplicedClaim(self.results, self.ledger, inserted, self._row_bytes)
+            claims.append(spliced)
+        if adapter:
+            claims.append(AdapterClaim(adapter, self.ledger))
+        atomic = [s.positions for s in sources if self._encoder and self._encoder.atomic_tokens]
+        if not self.pools:  # with no state, nothing could go on from a cut
+            atomic = [range(len(token_ids))]
+        tables = [claim.table for claim in groups]
+        return Holding(chain, claims, tables, saves, adapter, spliced, atomic)
 
     def bytes_for(self, tokens: int) -> int:
         """The most that a sequence of this length needs, be it encoder's input or its own."""
-        claims = self._claim_groups(Chain(b"", []), tokens, [])
-        return sum(claim.bytes_to_reserve(tokens) for claim in claims)
+        lengths = [pool.spec.length for pool in self.pools if isinstance(pool.spec, Cross)]
+        source = EncoderInput("", None, next(filter(None, lengths), tokens))
+        claims = self._claim_groups(Chain(b"", []), (b"", source), [])
+        return sum(claim.bytes_to_reserve(tokens) for claim in claims) + tokens * self._row_bytes
 
     def longest_sequence(self, most_tokens: int, beside_bytes: int = 0) -> int:
         """The most tokens, up to `most_tokens`, that one sequence can hold with no other."""
@@ -92,7 +91,12 @@ class Cache:
     def cached_tokens(self, holding: Holding, limit: int) -> int:
         """The last position, up to `limit`, from which every kind of state could go on."""
         position = limit - limit % BLOCK_TOKENS if self._share_prefixes else 0
-        while (lower := min(claim.resumable(position) for claim in holding.claims)) < position:
+        while position:
+            lower = min(claim.resumable(position) for claim in holding.claims)
+            if atomic := holding.atomic_around(lower):
+                lower = atomic.start - atomic.start % BLOCK_TOKENS
+            if lower == position:
+                break
             position = lower
         return position
 
@@ -101,19 +105,16 @@ class Cache:
 
         If so, it is asked for a checkpoint where the two part.
         """
-        if cached < 0:
-            return other.computed < 0 and other.chain.root == holding.chain.root
-        if not self._share_prefixes:
-            return False
-        shared = holding.chain.shared_tokens(other.chain, cached, limit)
-        if shared <= max(cached, other.computed):
-            return False
-        other.chain.marks.add(shared)
-        return True
+        if self._share_prefixes:
+            shared = holding.chain.shared_tokens(other.chain, cached, limit)
+            if shared > max(cached, other.computed):
+                other.chain.marks.add(shared)
+                return True
+        return bool(other.jobs) and not other.jobs.keys().isdisjoint(holding.unencoded(cached))
 
     def lacks_only_adapter(self, holding: Holding, cached: int, tokens: int) -> bool:
         needs = [claim.bytes_to_admit(cached, tokens) for claim in holding.claims]
-        return sum(needs[: len(self.pools)]) <= self.ledger.room_bytes < sum(needs)
+        return sum(needs[:-1]) <= self.ledger.room_bytes < sum(needs)
 
     def lacks_adapter_beside(self, others: list[Holding], holding: Holding, tokens: int) -> bool:
         """Whether it might not fit with a new adapter, even if only `others` held anything."""
@@ -124,6 +125,7 @@ class Cache:
         for member, length in lengths.items():
             pooled = (claim for claim in member.claims if isinstance(claim, PoolClaim))
             nbytes += sum(claim.quota(length) * claim.pool.block_bytes for claim in pooled)
+            nbytes += member.spliced.most_bytes if member.spliced else 0
         return nbytes > self.ledger.budget_bytes
 
     def admit(self, holding: Holding, cached: int, tokens: int) -> bool:
@@ -131,6 +133,9 @@ class Cache:
         claims = holding.claims
         if sum(claim.bytes_to_admit(cached, tokens) for claim in claims) > self.ledger.room_bytes:
             return False
+        for name, source in holding.unencoded(cached).items():
+            holding.jobs[name] = Job(name, source)
+            holding.pieces += self._cut(holding.jobs[name])
         for claim in claims:
             claim.pin(cached)
         self.reserve(holding, tokens)
@@ -158,14 +163,19 @@ class Cache:
             claim.grow(holding.planned, end)
         holding.planned = end
 
-    def publish(self, holding: Holding, end: int) -> None:
+    def publish(self, holding: Holding, end: int, pieces: Sequence[Piece] = ()) -> None:
         """Offers the state that a landed step has made to later requests."""
+        for piece in pieces:
+            if piece.is_last:
+                del holding.jobs[piece.job.name]
+                for claim in holding.claims:
+                    claim.encoded(piece.job.name)
         start, holding.computed = holding.computed, end
         if start // BLOCK_TOKENS == end // BLOCK_TOKENS:
             return
         for claim in holding.claims:
             claim.land(start, end)
-        for block_end in block_ends(max(start, 0), end) if self._share_prefixes else ():
+        for block_end in block_ends(start, end) if self._share_prefixes else ():
             self._see(holding.chain.name_at(block_end), None)
 
     def release(self, holding: Holding) -> None:
@@ -177,7 +187,14 @@ class Cache:
         for claim in holding.claims:
             claim.release()
         holding.computed = holding.planned = holding.reserved_tokens = 0
-        holding.activations = None
+        holding.jobs.clear()
+        holding.pieces.clear()
+
+    def _cut(self, job: Job) -> list[Piece]:
+        assert self._encoder is not None
+        count = len(self._encoder.passes)
+        work = max(1, -(-self._encoder.cost(job.source) // count))
+        return [Piece(job, number, number == count - 1, work) for number in range(count)]
 
     def _mark_parting(self, chain: Chain) -> None:
         """On arrival, since the other prompt may be past that place when this one's turn comes."""
@@ -196,7 +213,7 @@ class Cache:
             self._seen.popitem(last=False)
 
     def _claim_groups(
-        self, chain: Chain, encoder_tokens: int, saves: list[Save]
+        self, chain: Chain, crossed: tuple[bytes, EncoderInput] | None, saves: list[Save]
     ) -> list[PoolClaim]:
         claims: list[PoolClaim] = []
         shares = self._share_prefixes
@@ -211,5 +228,6 @@ class Cache:
                 case Recurrent():
                     claims.append(SlotClaim(pool, chain, group, saves, publishes=shares))
                 case Cross():
-                    claims.append(CrossClaim(pool, chain, encoder_tokens, self.encoder_pieces))
+                    assert crossed is not None
+                    claims.append(CrossClaim(pool, chain, *crossed))
         return claims

@@ -5,23 +5,30 @@ from array import array
 from collections.abc import Sequence
 
 from stretto.backends.state import BLOCK_TOKENS
+from stretto.models.encoder import EncoderInput
 
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
-def link(parent: bytes, token_ids: Sequence[int]) -> bytes:
-    return hashlib.sha256(parent + array("I", token_ids).tobytes()).digest()
+def link(parent: bytes, token_ids: Sequence[int], extra: str = "") -> bytes:
+    return hashlib.sha256(parent + array("I", token_ids).tobytes() + extra.encode()).digest()
 
 
 class Chain:
     """Each name is a hash of everything that the state at the end of its block depends on."""
 
-    def __init__(self, root: bytes, token_ids: list[int]) -> None:
+    def __init__(
+        self, root: bytes, token_ids: list[int], spliced: Sequence[EncoderInput] = ()
+    ) -> None:
         self.root = root
         self.token_ids = token_ids  # the sequence's live list
         self._names: list[bytes] = []
+        self._media: dict[int, str] = {}  # by block: what begins in it, since its tokens do not say
+        for source in spliced:
+            block, offset = divmod(source.positions.start, BLOCK_TOKENS)
+            self._media[block] = self._media.get(block, "") + f"{offset}:{source.digest},"
         # Positions worth a checkpoint, for state that is not kept everywhere. The prompt's end has
         # two, because a chat template may rewrite its last few tokens on the next turn.
         last = (len(token_ids) - 1) // BLOCK_TOKENS * BLOCK_TOKENS
@@ -31,7 +38,8 @@ class Chain:
         """Of the block that ends at this position."""
         for index in range(len(self._names), end // BLOCK_TOKENS):
             block = self.token_ids[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS]
-            self._names.append(link(self._names[-1] if self._names else self.root, block))
+            parent = self._names[-1] if self._names else self.root
+            self._names.append(link(parent, block, self._media.get(index, "")))
         return self._names[end // BLOCK_TOKENS - 1]
 
     def shared_tokens(self, other: "Chain", start: int, limit: int) -> int:

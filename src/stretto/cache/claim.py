@@ -4,17 +4,22 @@ from abc import ABC, abstractmethod
 
 from stretto.cache.chain import Chain
 from stretto.cache.pool import Block, BlockPool
+from stretto.models.encoder import EncoderInput
 
 
 class Claim:
     """Its life is `pin`, `reserve`, `begin`, then `grow` and `land` for each step, and `release`.
 
-    After a pause it starts again. Positions below zero stand for the pieces of an encoder.
+    After a pause it starts again.
     """
 
     def resumable(self, position: int) -> int:
         """The last position, up to this one, from which the sequence could go on."""
         return position
+
+    def unencoded(self, position: int) -> dict[bytes, EncoderInput]:
+        """What the encoder would first have to run on, by name, to go on from this position."""
+        return {}
 
     def bytes_to_admit(self, position: int, tokens: int) -> int:
         """The room that resuming at `position`, and then growing to `tokens`, would take."""
@@ -34,6 +39,9 @@ class Claim:
 
     def grow(self, start: int, end: int) -> None:
         """Takes the memory that a step over these positions writes."""
+
+    def encoded(self, name: bytes) -> None:
+        """The encoder's last pass on this input has landed: offers its result to others."""
 
     def land(self, start: int, end: int) -> None:
         """That step has landed: offers its state to others, and drops what is no longer needed."""

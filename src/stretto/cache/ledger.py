@@ -44,6 +44,10 @@ class Ledger:
             victim.evict()
         self.held_bytes += nbytes
 
+    def free(self, nbytes: int) -> None:
+        """For held memory that is of no more use to anyone."""
+        self.held_bytes -= nbytes
+
     def next_victim(self, nbytes: int) -> Evictable | None:
         """What charging this much would evict first. Its owner may rather reuse it in place."""
         if self.held_bytes + self.idle_bytes + nbytes <= self.budget_bytes:

@@ -31,7 +31,7 @@ class PagedClaim(KeptClaim):
 
     def land(self, start: int, end: int) -> None:
         self._landed = end
-        for block_end in block_ends(max(start, 0), end):
+        for block_end in block_ends(start, end):
             self._publish(block_end // BLOCK_TOKENS - 1)
 
     def release_block(self, index: int) -> None:
@@ -61,7 +61,7 @@ class WindowClaim(RollingClaim):
         return min(blocks_for(tokens), self._most_blocks)
 
     def resumable(self, position: int) -> int:
-        best, run_start = min(position, 0), 0
+        best, run_start = 0, 0
         for end in block_ends(0, position):
             if self.pool.find(self._chain.name_at(end)) is None:
                 run_start = end // BLOCK_TOKENS
@@ -83,7 +83,7 @@ class WindowClaim(RollingClaim):
             self.table.append(self._take())
 
     def land(self, start: int, end: int) -> None:
-        for block_end in block_ends(max(start, 0), end):
+        for block_end in block_ends(start, end):
             if self._publishes:
                 block_id = self.table[block_end // BLOCK_TOKENS - 1]
                 self.pool.publish(block_id, self._chain.name_at(block_end))

@@ -36,7 +36,7 @@ class SlotClaim(RollingClaim):
 
     def resumable(self, position: int) -> int:
         found = (end for end in reversed(block_ends(0, position)) if self.cached(end))
-        return next(found, min(position, 0))
+        return next(found, 0)
 
     def cached(self, position: int) -> list[Block]:
         return self.pool.find_run([self._chain.name_at(position)] if position > 0 else [])
@@ -45,7 +45,7 @@ class SlotClaim(RollingClaim):
         self.table[:] = [self.pool.copy_on_write(self.table[0]) if self.table else self._take()]
 
     def grow(self, start: int, end: int) -> None:
-        ends = block_ends(max(start, 0), end) if self._publishes else range(0)
+        ends = block_ends(start, end) if self._publishes else range(0)
         for position in reversed(ends):  # the later ones save more, if room is short
             wanted = position == ends[-1] or self._is_kept(position)
             if wanted and self.pool.ledger.room_bytes >= self.pool.block_bytes:

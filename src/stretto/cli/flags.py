@@ -75,6 +75,15 @@ def _shared(
     trust_control_tokens: Annotated[
         bool, _flag("Let chat messages hold control tokens.", "--trust-control-tokens")
     ] = EngineConfig.trust_control_tokens,
+    mmproj: Annotated[
+        str | None, _flag("The vision tower of a GGUF model.", metavar="FILE")
+    ] = EngineConfig.mmproj,
+    allow_media_host: Annotated[
+        list[str] | None, _flag("Fetch images from this host. Repeat it for more.", metavar="HOST")
+    ] = None,
+    allow_media_dir: Annotated[
+        list[str] | None, _flag("Read file URLs in this folder. Repeat it for more.", metavar="DIR")
+    ] = None,
     verbose: Annotated[
         bool, typer.Option("--verbose", "-v", help="Log everything, and show tracebacks.")
     ] = False,
@@ -93,7 +102,8 @@ def engine_command(log_level: int) -> Callable[[Command], Command]:
         def with_config(**values: Any) -> None:
             arguments = {parameter.name: values.pop(parameter.name) for parameter in own}
             _log_to_stderr(logging.DEBUG if values.pop("verbose") else log_level)
-            values["logits_processors"] = tuple(values["logits_processors"] or ())
+            for name in ("logits_processors", "allow_media_host", "allow_media_dir"):
+                values[name] = tuple(values[name] or ())
             values["lora"] = parse_lora(values["lora"] or ())
             command(EngineConfig(**values), **arguments)
 

@@ -39,13 +39,12 @@ class TokenBudget:
         least = max(_LEAST_TOKENS, _EFFICIENT_TOKENS / (1 + depth * _PAIR))
         return min(self.most_tokens, len(streams) + int(max(fitting, least)))
 
-    def observe(self, chunks: Iterable[tuple[int, int]], seconds: float) -> None:
-        """Takes the first position and the tokens of each of a step's spans."""
-        tokens, attention = 0, 0.0
+    def observe(self, chunks: Iterable[tuple[int, int]], seconds: float, encoded: int = 0) -> None:
+        """Takes the first position and the tokens of each span, and the encoder's work."""
+        tokens, attention = encoded, 0.0
         for start, count in chunks:
             tokens += count
-            if start >= 0:  # an encoder's pieces lie below zero, and all cost the same
-                attention += count * (start + count / 2) * _PAIR + (start + count) * _READ
+            attention += count * (start + count / 2) * _PAIR + (start + count) * _READ
         if tokens >= _LEAST_TOKENS and seconds > 0:
             self._tokens_in_target = tokens * _TARGET_S / seconds
             self._weight_in_target = (tokens + attention) * _TARGET_S / seconds

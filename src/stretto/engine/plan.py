@@ -2,17 +2,29 @@
 
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from stretto.cache.holding import Piece
 from stretto.engine.request import TokenScore
 from stretto.engine.sequence import Sequence
 
 
 class Span(NamedTuple):
-    """Consecutive positions of one sequence. The token at the last may still be in flight."""
+    """Consecutive positions of one sequence, after any pieces of its encoder. It may have either.
+
+    The token at the last position may still be in flight.
+    """
 
     sequence: Sequence
     start: int
     end: int
     samples: bool
+    pieces: tuple[Piece, ...] = ()
+
+    @property
+    def encoder_work(self) -> int:
+        return sum(piece.work for piece in self.pieces)
 
 
 class Outcome(NamedTuple):
@@ -20,6 +32,7 @@ class Outcome(NamedTuple):
     score: TokenScore | None = None
     prompt_scores: list[TokenScore] | None = None  # new ones, in order
     error: str | None = None
+    pooled: NDArray[np.float32] | None = None
 
 
 Plan = list[Span]

@@ -4,8 +4,12 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
+from stretto.models.encoder import EncoderInput
 from stretto.outputs import FinishReason
 from stretto.params import SamplingParams
+from stretto.sampling.timestamps import TimestampRules
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,22 @@ class Request:
     adapter: AdapterSource | None = None
     # An encoder-decoder model's input. The prompt is then the decoder's own start.
     encoder_token_ids: list[int] = field(default_factory=list)
+    media: list[EncoderInput] = field(default_factory=list)  # in the order of their positions
+    # An int32 array of each prompt token's place on several axes, which must follow from the tokens
+    # and the media. The output goes on from the largest, on all axes alike.
+    axes: Any = None
+    timestamps: TimestampRules | None = None
+    pools: bool = False  # it asks for no tokens, but for the pooler's vector of its prompt
+
+    def encoder_inputs(self) -> list[EncoderInput]:
+        if token_ids := self.encoder_token_ids:
+            return [EncoderInput.of(np.array(token_ids, np.int32), len(token_ids))]
+        return self.media
+
+    @property
+    def cross_tokens(self) -> int:
+        """The length of the input that the decoder reads through cross-attention."""
+        return len(self.encoder_token_ids) + sum(m.tokens for m in self.media if m.start is None)
 
 
 class TokenScore(NamedTuple):
@@ -73,5 +93,6 @@ class StepResult(NamedTuple):
 
     updates: list[Update]
     landed_at_s: float  # `time.monotonic()`
-    multimodal_outputs: dict[str, dict[str, Any]] | None = None  # by request id, then modality
+    # By request id, then modality. A request that pools gets "pooled" with its last update.
+    multimodal_outputs: dict[str, dict[str, Any]] | None = None
     kv_extracted_req_ids: list[str] | None = None

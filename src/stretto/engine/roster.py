@@ -40,8 +40,9 @@ class Roster:
         sequence.status = RequestStatus.PREFILL
         if sequence.started_at_s is None:
             sequence.started_at_s = time.monotonic()
-            if cached >= 0:
-                sequence.cached_tokens = cached + len(sequence.request.encoder_token_ids)
+            sequence.cached_tokens = cached + (
+                0 if sequence.holding.jobs else sequence.cross_tokens
+            )
 
     def pause(self, sequence: Sequence) -> None:
         """Takes a running sequence's memory: now, or when its last step lands."""

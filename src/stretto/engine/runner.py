@@ -1,12 +1,13 @@
 """Runs a plan on a back end: the model at launch, and the head and sampler for its result."""
 
-from stretto.backends.backend import Adapter, Array, Backend, Batch
-from stretto.engine.encoder import encode
+from stretto.backends.backend import Adapter, Array, Backend, BlockStore
+from stretto.engine.batch import describe
+from stretto.engine.encoder import EncoderRunner
 from stretto.engine.plan import Outcome, Outcomes, Plan, Span
 from stretto.engine.request import TokenScore
 from stretto.engine.sequence import Sequence
 from stretto.errors import ModelError
-from stretto.models.model import Passes
+from stretto.models.model import Model, Pooler, compile_model
 from stretto.sampling.batch import Row
 from stretto.sampling.sampler import Sampler
 
@@ -18,7 +19,7 @@ class Step:
 
     def __init__(self, runner: "Runner", plan: Plan) -> None:
         self.plan = plan
-        self.spans = [span for span in plan if span.end > 0]  # those that the decoder runs
+        self.spans = [span for span in plan if span.end > span.start]  # those that the decoder runs
         self.wanted = list(map(_wanted_rows, self.spans))
         self.hidden: Array = None  # of the wanted rows
         self.failures: Outcomes = {}
@@ -39,30 +40,50 @@ class Step:
             self.failures[sequence] = Outcome(error=str(error))
             return None
 
+    def token_of(self, sequence: Sequence) -> int:
+        """If the pick failed, any token will do: what is computed from it will be discarded."""
+        return self.result()[sequence].token_id or 0
+
 
 class Runner:
-    def __init__(self, backend: Backend, passes: Passes, sampler: Sampler) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        model: Model,
+        pooler: Pooler | None,
+        stores: list[BlockStore],
+        sampler: Sampler,
+    ) -> None:
         self._backend = backend
-        self._encoder, self._decoder, self._head = passes
+        encoder, self._decoder, self._head = compile_model(model, backend, stores)
+        self._encoder = model.encoder and EncoderRunner(backend, model.encoder, encoder)
+        self._pool = pooler.compile(backend) if pooler else None
         self._sampler = sampler
 
     def launch(self, plan: Plan, previous: Step | None = None) -> Step:
         """`previous` is the step still in flight, which supplies tokens that have not landed."""
         step = Step(self, plan)
-        encode(self._encoder, plan, step.adapter_of)
+        if self._encoder:
+            failures = self._encoder.run(plan, step.adapter_of)
+            step.failures |= failures
         if step.spans:
-            step.hidden = self._decoder(_describe(step, previous))
+            token_in_flight = (previous or step).token_of
+            batch = describe(step.spans, step.wanted, step.adapter_of, token_in_flight)
+            step.hidden = self._decoder(batch)
         return step
 
     def finish(self, step: Step) -> Outcomes:
         sampling: dict[Row, tuple[Sequence, int]] = {}  # with the index of its hidden state
         scores: dict[Sequence, list[TokenScore]] = {}
+        pooling: dict[Sequence, Array] = {}
         hidden, offset = step.hidden, 0
         for span, count in zip(step.spans, step.wanted, strict=True):
             sequence = span.sequence
             if not sequence.ended:
                 if span.samples:
                     sampling[sequence.row] = sequence, offset + count - 1
+                elif count and sequence.request.pools:
+                    pooling[sequence] = hidden[offset : offset + count]
                 if sequence.prompt_scores is not None:
                     scores[sequence] = self._score_prompt(span, hidden[offset : offset + count])
             offset += count
@@ -70,6 +91,10 @@ class Runner:
         for sequence, prompt_scores in scores.items():
             outcome = outcomes.get(sequence, Outcome())
             outcomes[sequence] = outcome._replace(prompt_scores=prompt_scores)
+        if pooling:
+            assert self._pool is not None
+            vectors = self._pool(list(pooling.values()))
+            outcomes |= {s: Outcome(pooled=v) for s, v in zip(pooling, vectors, strict=True)}
         return outcomes
 
     def _sample(self, sampling: dict[Row, tuple[Sequence, int]], hidden: Array) -> Outcomes:
@@ -79,7 +104,7 @@ class Runner:
         indices = [index for _, index in rows]
         if indices != list(range(len(hidden))):
             hidden = hidden[indices]
-        picks = self._sampler.sample(self._head(None, hidden))
+        picks = self._sampler.sample(self._logits(hidden))
         outcomes = {}
         for row, (sequence, _) in enumerate(rows):
             token_id, score = picks.token_ids[row], picks.scores.get(row)
@@ -95,39 +120,23 @@ class Runner:
         if first is None:
             return []
         top, scores = request.params.prompt_logprobs or 0, list[TokenScore]()
-        origin, last = max(span.start, 0), min(span.end, len(request.prompt_token_ids) - 1)
+        origin, last = span.start, min(span.end, len(request.prompt_token_ids) - 1)
         for start in range(first, last, _SCORED_ROWS):
             end = min(start + _SCORED_ROWS, last)
             targets = request.prompt_token_ids[start + 1 : end + 1]
-            logits = self._head(None, hidden[start - origin : end - origin])
+            logits = self._logits(hidden[start - origin : end - origin])
             results = self._backend.score(logits, targets, [top] * len(targets))
             scores += (TokenScore(t, *result) for t, result in zip(targets, results, strict=True))
         return scores
 
+    def _logits(self, hidden: Array) -> Array:
+        assert self._head is not None
+        return self._head(None, hidden)
+
 
 def _wanted_rows(span: Span) -> int:
-    """How many of its last positions may need logits."""
-    if span.sequence.prompt_scores is None:
-        return int(span.samples)
-    return span.end - max(span.start, 0)
-
-
-def _describe(step: Step, previous: Step | None) -> Batch:
-    token_ids: list[int] = []
-    starts, counts, tables, lengths, saves, adapters = [], [], [], [], [], []
-    for sequence, first, end, _ in step.spans:
-        start, holding = max(first, 0), sequence.holding
-        for group, position, slot in holding.saves:
-            if start < position <= end:
-                saves.append((group, len(token_ids) + position - start - 1, slot))
-        token_ids += sequence.token_ids[start:end]
-        if end > len(sequence.token_ids):
-            assert previous is not None
-            # If the pick failed, any token will do: this span's result will be discarded.
-            token_ids.append(previous.result()[sequence].token_id or 0)
-        starts.append(start)
-        counts.append(end - start)
-        tables.append(holding.tables)
-        lengths.append(len(sequence.request.encoder_token_ids))
-        adapters.append(step.adapter_of(sequence))
-    return Batch(token_ids, starts, counts, tables, lengths, saves, adapters, step.wanted)
+    """How many of its last positions the head or the pooler may need."""
+    sequence = span.sequence
+    if sequence.prompt_scores is not None or not sequence.holding.tables:
+        return span.end - span.start
+    return int(span.samples or (sequence.request.pools and span.end == sequence.final_length))

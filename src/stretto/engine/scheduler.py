@@ -61,11 +61,10 @@ class Scheduler:
             tokens = min(sequence.gap, budget)
             if tokens <= 0 or sequence in stalled:
                 continue
-            end = sequence.reach(tokens)
-            work = sequence.work(sequence.planned, end)
+            pieces, end, work = sequence.reach(tokens)
             # What cannot be cut may pass the budget, but only beside streams alone.
-            if work <= budget or all(0 <= span.start == span.end - 1 for span in plan):
-                plan.append(self._put_in_flight(sequence, end))
+            if work <= budget or all(s.end == s.start + 1 and not s.pieces for s in plan):
+                plan.append(self._put_in_flight(sequence, pieces, end))
                 budget -= work
         return plan
 
@@ -91,25 +90,26 @@ class Scheduler:
                 depth = max(depth, sequence.holding.planned)
         return self._budget.tokens(streams, depth)
 
-    def _put_in_flight(self, sequence: Sequence, end: int) -> Span:
-        start = sequence.planned
-        self._cache.grow(sequence.holding, end)
+    def _put_in_flight(self, sequence: Sequence, piece_count: int, end: int) -> Span:
+        start, holding = sequence.planned, sequence.holding
+        pieces = tuple(holding.pieces.popleft() for _ in range(piece_count)) if piece_count else ()
+        self._cache.grow(holding, end)
         samples = end == sequence.known and sequence.max_tokens > 0
         if sequence.status is _PREFILL:
-            encoded = len(sequence.request.encoder_token_ids) if start < 0 <= end else 0
-            sequence.prefill_tokens += max(end, 0) - max(start, 0) + encoded
+            encoded = sequence.cross_tokens if pieces and not holding.pieces else 0
+            sequence.prefill_tokens += end - start + encoded
         if samples:
             sequence.known += 1
             sequence.status = _DECODE
         sequence.in_flight += 1
-        return Span(sequence, start, end, samples)
+        return Span(sequence, start, end, samples, pieces)
 
     def _book(self, span: Span, outcome: Outcome) -> Update | None:
         sequence = span.sequence
         if outcome.error is not None:
             self.roster.end(sequence, RequestStatus.FAILED)
             return _report(sequence, Outcome(error=outcome.error), "error")
-        self._cache.publish(sequence.holding, span.end)
+        self._cache.publish(sequence.holding, span.end, span.pieces)
         if outcome.prompt_scores and sequence.prompt_scores is not None:
             sequence.prompt_scores += outcome.prompt_scores
         if outcome.token_id is not None:

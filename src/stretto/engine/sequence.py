@@ -10,7 +10,7 @@ from stretto.sampling.batch import Row
 class Sequence:
     """There are no phases: `computed <= planned <= known`, and steps close the gaps.
 
-    An encoder's pieces are the positions below zero. Each costs its share of the input's tokens.
+    Before any position come the pieces of whatever the encoder has yet to run on.
     """
 
     def __init__(
@@ -31,15 +31,11 @@ class Sequence:
         self.final_length = len(prompt) + max(params.max_tokens - 1, 0)
         self.stop_token_ids = frozenset(params.stop_token_ids or ())
         self.token_ids = list(prompt)  # and then the output
-        self.row = Row(params, choice, prompt, [], request.bad_word_ids)
+        self.row = Row(params, choice, prompt, [], request.bad_word_ids, request.timestamps)
         self.holding = cache.open(
-            self.token_ids,
-            request.cache_salt,
-            request_id=request.request_id,
-            encoder_token_ids=request.encoder_token_ids,
-            adapter=adapter,
+            self.token_ids, request.cache_salt, sources=request.encoder_inputs(), adapter=adapter
         )
-        self._piece_tokens = -(-len(request.encoder_token_ids) // (cache.encoder_pieces or 1))
+        self.cross_tokens = request.cross_tokens
         wants_scores = params.prompt_logprobs is not None and choice == 0
         self.prompt_scores: list[TokenScore] | None = [] if wants_scores else None  # until sent
 
@@ -68,20 +64,25 @@ class Sequence:
         """The work, in tokens, that a step could do for it now."""
         if self.flagged or self.ended:
             return 0
-        return self.work(self.holding.planned, min(self.known, self.final_length))
+        holding = self.holding
+        tokens = min(self.known, self.final_length) - holding.planned
+        return tokens + sum(piece.work for piece in holding.pieces) if holding.pieces else tokens
 
-    def work(self, start: int, end: int) -> int:
-        if start >= 0:
-            return end - start
-        return (min(end, 0) - start) * self._piece_tokens + max(end, 0)
+    def reach(self, tokens: int) -> tuple[int, int, int]:
+        """What this much of its gap is good for: the pieces, the end, and the work that those are.
 
-    def reach(self, tokens: int) -> int:
-        """The position that this much of its gap gets it to. A piece is never cut, or starved."""
-        start = self.holding.planned
-        if start >= 0:
-            return start + tokens
-        left = tokens - self.work(start, 0)
-        return left if left >= 0 else start + max(1, tokens // self._piece_tokens)
+        What cannot be cut is left for a later step, unless it comes first.
+        """
+        holding, work = self.holding, 0
+        start = holding.planned
+        for count, piece in enumerate(holding.pieces):
+            if work and work + piece.work > tokens:
+                return count, start, work
+            work += piece.work
+        end = start + max(tokens - work, 0)
+        if holding.atomic and (atomic := holding.atomic_around(end)):
+            end = atomic.start if work or atomic.start > start else atomic.stop
+        return len(holding.pieces), end, work + end - start
 
     @property
     def scored(self) -> int | None:

@@ -186,7 +186,7 @@ class AsyncEngine:
         for update in result.updates:
             if entry := self._in_stage.get(update.request_id):
                 request, submission = entry
-                request.apply(update, result.landed_at_s, self._stage.abort)
+                request.apply(update, result, self._stage.abort)
                 if request.record.finished:
                     del self._in_stage[update.request_id]
                     submission.notify()

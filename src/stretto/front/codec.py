@@ -18,6 +18,7 @@ from stretto.text.tokenizer import Tokenizer
 class Codec:
     """Needs no weights, so it can be loaded while the worker loads those."""
 
+    path: Path  # as `resolve_model` gave it
     tokenizer: Tokenizer
     template: ChatTemplate
     defaults: GenerationDefaults
@@ -42,7 +43,7 @@ class Codec:
             sorted(end_token_ids),
         )
         digest = hashlib.sha256(text.digest() + ascii(facts).encode())
-        return cls(tokenizer, template, defaults, end_token_ids, digest.hexdigest())
+        return cls(path, tokenizer, template, defaults, end_token_ids, digest.hexdigest())
 
     def encode(self, prompt: RawPrompt | ChatPrompt) -> EncodedPrompt:
         if isinstance(prompt, ChatPrompt):

@@ -75,6 +75,6 @@ class LocalEngine:
         result = self.stage.land()
         for update in result.updates:
             if request := waiting.get(update.request_id):
-                request.apply(update, result.landed_at_s, self.stage.abort)
+                request.apply(update, result, self.stage.abort)
                 if request.record.finished:
                     del waiting[update.request_id]

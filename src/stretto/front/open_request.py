@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from stretto.engine.request import TokenScore, Update
+from stretto.engine.request import StepResult, TokenScore, Update
 from stretto.front.codec import Codec
 from stretto.front.record import ChoiceRecord, RequestRecord
 from stretto.outputs import FinishReason
@@ -32,9 +32,9 @@ class OpenRequest:
         self.codec = codec
         self._streams = [self._replay(choice) for choice in record.choices]
 
-    def apply(self, update: Update, landed_at_s: float, abort: Abort) -> None:
-        """Takes in an update, and aborts whatever the stage would go on computing in vain."""
-        record = self.record
+    def apply(self, update: Update, result: StepResult, abort: Abort) -> None:
+        """Takes in a step's update, and aborts whatever the stage would go on computing in vain."""
+        record, landed_at_s = self.record, result.landed_at_s
         choice = record.choices[update.choice]
         if choice.finish_reason is not None:
             return  # it was in flight when the choice was aborted
@@ -42,6 +42,8 @@ class OpenRequest:
             record.started_at_s = update.started_at_s
         if update.prompt_scores is not None:
             record.prompt_scores = update.prompt_scores
+        if result.multimodal_outputs:
+            record.multimodal_output |= result.multimodal_outputs.get(update.request_id, {})
         choice.prefill_tokens = update.prefill_tokens
         choice.cached_tokens = update.cached_tokens
         choice.pauses = update.pauses

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 from stretto.engine.request import Request, TokenScore
 from stretto.outputs import FinishReason, RequestMetrics, RequestStatus
@@ -39,6 +40,7 @@ class RequestRecord:
     prompt_scores: list[TokenScore] | None = None  # for positions 1 and up
     started_at_s: float | None = None
     ended_at_s: float | None = None
+    multimodal_output: dict[str, Any] = field(default_factory=dict)  # from a step's result
     paused: bool = False
     error: str | None = None
     refused: bool = False  # by the stage, which alone knows whether its adapter fits
@@ -81,7 +83,7 @@ class RequestRecord:
             decode_ms=_ms_between(first_at_s, last_at_s),
             itl_avg_ms=1000 * gaps_s / gaps if gaps else None,
             e2e_ms=1000 * ((self.ended_at_s or time.monotonic()) - self.arrived_at_s),
-            input_tokens=len(self.request.encoder_token_ids) + len(self.request.prompt_token_ids),
+            input_tokens=self.request.cross_tokens + len(self.request.prompt_token_ids),
             prefill_tokens=sum(choice.prefill_tokens for choice in self.choices),
             # The other choices find choice 0's prompt in the cache, which says nothing new.
             cached_tokens=self.choices[0].cached_tokens,

@@ -113,4 +113,5 @@ def _describe(
         seed=record.seed,
         error=record.error,
         encoder_prompt_token_ids=record.request.encoder_token_ids or None,
+        multimodal_output=dict(record.multimodal_output),
     )

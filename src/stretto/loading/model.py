@@ -14,7 +14,7 @@ from stretto.errors import ConfigError, ModelError
 from stretto.loading.rehearsal import rehearse
 from stretto.loading.source import open_source
 from stretto.loading.weights import CheckpointWeights, ModulePlace
-from stretto.models.model import Model
+from stretto.models.model import Model, Pooler
 from stretto.models.registry import Architecture, find_architecture
 from stretto.models.settings import Settings
 
@@ -29,6 +29,7 @@ class LoadedModel:
     precision: Quantization | None  # the one that its weights are in, or are nearest to
     digest: str  # of its weights and of everything that decides how they are read
     adaptable: dict[str, ModulePlace]
+    pooler: Pooler | None = None
 
 
 def check_architecture(path: Path) -> None:
@@ -47,7 +48,7 @@ def _architecture(settings: Settings) -> Architecture:
 
 
 def load_model(path: Path, config: EngineConfig, backend: Backend) -> LoadedModel:
-    source = open_source(path)
+    source = open_source(path, config.mmproj)
     settings = source.settings()
     architecture = _architecture(settings)
     build = partial(architecture.build, architecture.read_config(settings, config.max_model_len))

@@ -41,6 +41,6 @@ class FolderSource:
         return self.folder
 
 
-def open_source(path: Path) -> ModelSource:
+def open_source(path: Path, mmproj: str | None = None) -> ModelSource:
     """Takes what `resolve_model` returns."""
     return FolderSource(path) if path.is_dir() else GGUFSource(path)

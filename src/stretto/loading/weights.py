@@ -1,6 +1,6 @@
 """Moves a checkpoint's tensors onto a back end, quantising them on the way if asked."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -8,9 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.backends.weights import (
+    MLP,
     Activation,
     Experts,
     GatedMLP,
+    LayerNorm,
     Linear,
     Matrix,
     Norm,
@@ -62,7 +64,7 @@ class CheckpointWeights:
         outputs: Mapping[str, int],
         inputs: int,
         *,
-        bias: bool = False,
+        bias: bool | Collection[str] = False,
         delicate: bool = False,
         gated: bool = False,
     ) -> Linear:
@@ -77,8 +79,24 @@ class CheckpointWeights:
             first += count
         if not bias:
             return Linear(matrix)
-        biases = [self.tensor(f"{name}.bias", count) for name, count in outputs.items()]
+        biases = [
+            self.tensor(f"{name}.bias", count) if bias is True or name in bias else np.zeros(count)
+            for name, count in outputs.items()
+        ]
         return Linear(matrix, self.constant(np.concatenate(biases)))
+
+    def convolution(self, name: str, outputs: int, channels: int, *kernel: int) -> Linear:
+        stored = self._checkpoint.read(f"{name}.weight", (outputs, channels, *kernel))
+        rows = np.moveaxis(stored.data, 1, -1).reshape(outputs, -1)
+        bias = self.constant(self.tensor(f"{name}.bias", outputs))
+        return Linear(self._matrix([Stored(stored.format, np.ascontiguousarray(rows))], None), bias)
+
+    def mlp(self, up: str, down: str, width: int, inner: int, activation: Activation) -> MLP:
+        return MLP(
+            self.linear({up: inner}, width, bias=True),
+            self.linear({down: width}, inner, bias=True),
+            activation,
+        )
 
     def gated_mlp(
         self,
@@ -116,6 +134,16 @@ class CheckpointWeights:
         self, name: str, width: int, eps: float, *, offset: float = 0, run: int | None = None
     ) -> Norm:
         return Norm(self.constant(self.tensor(f"{name}.weight", width) + offset), eps, run)
+
+    def layer_norm(self, name: str, width: int, eps: float) -> LayerNorm:
+        weight, bias = (self.tensor(f"{name}.{part}", width) for part in ("weight", "bias"))
+        return LayerNorm(self.constant(weight), self.constant(bias), eps)
+
+    def table(self, name: str, rows: int, width: int) -> Matrix:
+        return self._matrix([self._weight(name, rows, width)], None)
+
+    def matrix(self, values: NDArray[np.float32]) -> Matrix:
+        return self._matrix([Stored("f32", np.ascontiguousarray(values))], None)
 
     def vocabulary(
         self, embedding: str, head: str, size: int, width: int, *, tied: bool

@@ -1,15 +1,28 @@
 """What a model is, and where it gets its weights."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stretto.backends.backend import Backend, BlockStore, Pass
+from stretto.backends.backend import Array, Backend, BlockStore, Pass
 from stretto.backends.ops import Ops, T
 from stretto.backends.state import StateSpec
-from stretto.backends.weights import Activation, Experts, GatedMLP, Linear, Matrix, Norm, Vector
+from stretto.backends.weights import (
+    MLP,
+    Activation,
+    Experts,
+    GatedMLP,
+    LayerNorm,
+    Linear,
+    Matrix,
+    Norm,
+    Vector,
+)
+from stretto.models.encoder import Encoder
+
+Task = Literal["generate", "transcribe", "embed", "score"]
 
 
 class Weights(Protocol):
@@ -18,12 +31,24 @@ class Weights(Protocol):
     def __contains__(self, tensor: str) -> bool: ...
 
     def linear(
-        self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False, delicate: bool = False
+        self,
+        outputs: Mapping[str, int],
+        inputs: int,
+        *,
+        bias: bool | Collection[str] = False,
+        delicate: bool = False,
     ) -> Linear:
         """One projection, or several of the same input fused, each with its count of outputs.
 
-        A `delicate` one is small, and magnifies its errors: it is never quantised.
+        `bias` may name those that have one. A `delicate` one is small, and magnifies its errors:
+        it is never quantised.
         """
+
+    def convolution(self, name: str, outputs: int, channels: int, *kernel: int) -> Linear:
+        """Takes a window's values with the channels innermost. It has a bias, and is delicate."""
+
+    def mlp(self, up: str, down: str, width: int, inner: int, activation: Activation) -> MLP:
+        """With biases."""
 
     def gated_mlp(
         self,
@@ -47,6 +72,14 @@ class Weights(Protocol):
     ) -> Norm:
         """`offset` is added to the stored weight."""
 
+    def layer_norm(self, name: str, width: int, eps: float) -> LayerNorm: ...
+
+    def table(self, name: str, rows: int, width: int) -> Matrix:
+        """For `embed` or `look_up` alone. It is never quantised."""
+
+    def matrix(self, values: NDArray[np.float32]) -> Matrix:
+        """Holds what the model has made of a small tensor."""
+
     def vocabulary(
         self, embedding: str, head: str, size: int, width: int, *, tied: bool
     ) -> tuple[Matrix, Linear]:
@@ -68,11 +101,11 @@ class Model(Protocol):
     vocab_size: int
     width: int
     context_length: int
-    state: Sequence[StateSpec]  # what each layer keeps, by the `layer` that it gives to ops
+    # What each layer keeps, by the `layer` that it gives to ops. With none, prompts are read whole.
+    state: Sequence[StateSpec]
 
-    # An encoder cannot be cut by token, so it is cut into pieces of about equal work. The first
-    # takes `(ops)`, and the others `(ops, hidden)`. The last one fills the `Cross` state.
-    encoder: Sequence[Callable[..., Any]] = ()
+    task: Task | None = "generate"  # what its head is for, if it has one
+    encoder: Encoder | None = None
     decoder_start_id: int | None = None
 
     def decoder(self, ops: Ops[T]) -> T:
@@ -82,18 +115,32 @@ class Model(Protocol):
         """Hidden states to logits."""
 
 
+# Takes each prompt's hidden states: its last row, or every row if the model keeps no state.
+Pool = Callable[[list[Array]], Sequence[NDArray[np.float32]]]
+
+
+class Pooler(Protocol):
+    """Makes one vector of a prompt's hidden states: an embedding, or a score."""
+
+    @property
+    def task(self) -> Task: ...
+
+    @property
+    def width(self) -> int: ...
+
+    def compile(self, backend: Backend) -> Pool: ...
+
+
 class Passes(NamedTuple):
     encoder: list[Pass]
     decoder: Pass
-    head: Pass
+    head: Pass | None
 
 
 def compile_model(model: Model, backend: Backend, stores: Sequence[BlockStore]) -> Passes:
+    encoder = model.encoder.passes if model.encoder else ()
     return Passes(
-        [
-            backend.compile(piece, [model.width] if index else [], stores)
-            for index, piece in enumerate(model.encoder)
-        ],
+        [backend.compile(function, widths, stores) for function, widths in encoder],
         backend.compile(model.decoder, stores=stores),
-        backend.compile(model.head, [model.width]),
+        backend.compile(model.head, [model.width]) if model.task else None,
     )

@@ -5,7 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from stretto.errors import ModelError
-from stretto.models import gemma3, granite, llama, mamba, qwen, t5
+from stretto.models import (
+    bert,
+    gemma3,
+    granite,
+    idefics3,
+    llama,
+    mamba,
+    qwen,
+    qwen3_vl,
+    t5,
+    whisper,
+)
 from stretto.models.model import Model, Weights
 from stretto.models.settings import Settings
 
@@ -30,6 +41,20 @@ ARCHITECTURES = {
         "granitemoehybrid", granite.read_granite, granite.Granite
     ),
     "T5ForConditionalGeneration": Architecture("t5", t5.read_t5, t5.T5),
+    "Idefics3ForConditionalGeneration": Architecture(
+        "idefics3", idefics3.read_idefics3, idefics3.Idefics3
+    ),
+    "SmolVLMForConditionalGeneration": Architecture(
+        "smolvlm", idefics3.read_idefics3, idefics3.Idefics3
+    ),
+    "Qwen3VLForConditionalGeneration": Architecture(
+        "qwen3_vl", qwen3_vl.read_qwen3_vl, qwen3_vl.Qwen3VL
+    ),
+    "WhisperForConditionalGeneration": Architecture(
+        "whisper", whisper.read_whisper, whisper.Whisper
+    ),
+    "BertModel": Architecture("bert", bert.read_bert, bert.Bert),
+    "XLMRobertaModel": Architecture("xlm-roberta", bert.read_xlm_roberta, bert.Bert),
 }
 
 

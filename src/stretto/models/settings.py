@@ -13,6 +13,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "swish": "silu",
     "gelu_new": "gelu",
     "gelu_pytorch_tanh": "gelu",
+    "gelu": "gelu_erf",
     "relu": "relu",
 }
 

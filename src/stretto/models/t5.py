@@ -7,8 +7,9 @@ import numpy as np
 
 from stretto.backends.ops import Ops, T
 from stretto.backends.state import Cross, Paged
-from stretto.backends.weights import MLP, Activation, DistanceBias, GatedMLP, Linear, Norm
+from stretto.backends.weights import MLP, Activation, DistanceBias, GatedMLP, Linear, Matrix, Norm
 from stretto.errors import ModelError
+from stretto.models.encoder import Encoder, EncoderInput, EncoderPass, Encoding, Feed
 from stretto.models.model import Model, Weights
 from stretto.models.settings import Settings
 
@@ -159,6 +160,36 @@ class DecoderLayer:
         return self.feed_forward(ops, ops.add(x, ops.linear(attended, self.cross.output)))
 
 
+class T5Encoder(Encoder):
+    def __init__(
+        self, c: T5Config, weights: Weights, embedding: Matrix, readers: list[DecoderLayer]
+    ) -> None:
+        self.embedding, self.readers = embedding, readers
+        bias = _distance_bias(c, weights, "encoder")
+        self.first, *rest = (EncoderLayer(c, weights, i, bias) for i in range(c.encoder_layers))
+        self.norm = weights.norm("encoder.final_layer_norm", c.width, c.norm_eps)
+        layers = (EncoderPass(layer, [c.width]) for layer in rest)
+        self.passes = [EncoderPass(self.begin), *layers, EncoderPass(self.end, [c.width])]
+
+    def cost(self, source: EncoderInput) -> int:
+        return source.tokens
+
+    def run(self, source: EncoderInput) -> Encoding:
+        hidden = yield Feed(token_ids=source.data.tolist())
+        for _ in self.passes[1:]:
+            hidden = yield Feed([hidden])
+        return hidden
+
+    def begin(self, ops: Ops[T]) -> T:
+        return self.first(ops, ops.embed(self.embedding))
+
+    def end(self, ops: Ops[T], hidden: T) -> T:
+        encoded = ops.norm(hidden, self.norm)
+        for layer in self.readers:
+            layer.remember(ops, encoded)
+        return encoded
+
+
 class T5(Model):
     def __init__(self, c: T5Config, weights: Weights) -> None:
         self.vocab_size = c.vocab_size
@@ -168,10 +199,6 @@ class T5(Model):
         self.state = [Paged(c.heads, c.head_dim), Cross(c.heads, c.head_dim)] * c.decoder_layers
         self.output_factor = c.width**-0.5 if c.scales_output else 1
 
-        bias = _distance_bias(c, weights, "encoder")
-        self.first, *rest = (EncoderLayer(c, weights, i, bias) for i in range(c.encoder_layers))
-        self.encoder_norm = weights.norm("encoder.final_layer_norm", c.width, c.norm_eps)
-        self.encoder = [self._begin_encoding, *rest, self._end_encoding]
         bias = _distance_bias(c, weights, "decoder")
         self.layers = [DecoderLayer(c, weights, i, bias) for i in range(c.decoder_layers)]
         self.norm = weights.norm("decoder.final_layer_norm", c.width, c.norm_eps)
@@ -180,15 +207,7 @@ class T5(Model):
         self.embedding, self.output = weights.vocabulary(
             "shared", "lm_head", c.vocab_size, c.width, tied=tied
         )
-
-    def _begin_encoding(self, ops: Ops[T]) -> T:
-        return self.first(ops, ops.embed(self.embedding))
-
-    def _end_encoding(self, ops: Ops[T], hidden: T) -> T:
-        encoded = ops.norm(hidden, self.encoder_norm)
-        for layer in self.layers:
-            layer.remember(ops, encoded)
-        return encoded
+        self.encoder = T5Encoder(c, weights, self.embedding, self.layers)
 
     def decoder(self, ops: Ops[T]) -> T:
         x = ops.embed(self.embedding)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from stretto.params import SamplingParams
+from stretto.sampling.timestamps import TimestampRules
 from stretto.sampling.update import (
     AddedRequest,
     BatchUpdate,
@@ -20,6 +21,7 @@ class Row:
     prompt_token_ids: list[int]
     output_token_ids: list[int]  # live
     bad_word_ids: list[list[int]]
+    timestamps: TimestampRules | None = None
 
     def added_at(self, index: int) -> AddedRequest:
         return index, self.params, self.prompt_token_ids, self.output_token_ids

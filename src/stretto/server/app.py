@@ -3,7 +3,17 @@
 from fastapi import Depends, FastAPI
 
 from stretto.server.errors import ERROR_HANDLERS
-from stretto.server.routes import adapters, chat, completions, health, models, requests
+from stretto.server.routes import (
+    adapters,
+    audio,
+    chat,
+    completions,
+    embeddings,
+    health,
+    models,
+    requests,
+    rerank,
+)
 from stretto.server.service import Service, require_key
 from stretto.version import __version__
 
@@ -14,7 +24,7 @@ def build_app(service: Service) -> FastAPI:
     )
     app.state.service = service
     app.include_router(health.router)
-    families = [chat, completions, models, requests]
+    families = [audio, chat, completions, embeddings, models, requests, rerank]
     if service.lora_dir is not None:
         families.append(adapters)
     for family in families:

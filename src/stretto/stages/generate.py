@@ -18,7 +18,6 @@ from stretto.engine.runner import Runner, Step
 from stretto.engine.scheduler import Scheduler
 from stretto.errors import ConfigError, ModelError
 from stretto.loading.model import load_model
-from stretto.models.model import compile_model
 from stretto.outputs import RequestStatus
 from stretto.sampling.processor import ProcessorConfig
 from stretto.sampling.registry import load_processor_classes
@@ -38,7 +37,9 @@ class GenerateStage:
         processors = load_processor_classes(config.logits_processors)
         backend = host.backend
         loaded = load_model(path, config, backend)
-        model, ledger = loaded.model, host.ledger
+        model, pooler, ledger = loaded.model, loaded.pooler, host.ledger
+        encoder = model.encoder
+        most_tokens = max(config.max_num_batched_tokens, encoder.atomic_tokens if encoder else 0)
         stores = [
             backend.block_store(group, config.kv_cache_dtype, ledger.budget_bytes)
             for group in group_layers(model.state)
@@ -51,8 +52,8 @@ class GenerateStage:
             ledger,
             fingerprint,
             share_prefixes=config.enable_prefix_caching,
-            in_flight_tokens=_MOST_IN_FLIGHT * config.max_num_batched_tokens,
-            encoder_pieces=len(model.encoder),
+            in_flight_tokens=_MOST_IN_FLIGHT * most_tokens,
+            encoder=encoder,
         )
         context = _fit_context(config.max_model_len, model.context_length, cache)
 
@@ -63,13 +64,10 @@ class GenerateStage:
         self._scheduler = Scheduler(
             cache, POLICIES[config.policy], self._budget, config.max_num_seqs
         )
-        self._runner = Runner(
-            backend,
-            compile_model(model, backend, stores),
-            Sampler(
-                backend, ProcessorConfig(model.vocab_size, config.max_num_seqs, context), processors
-            ),
+        sampler = Sampler(
+            backend, ProcessorConfig(model.vocab_size, config.max_num_seqs, context), processors
         )
+        self._runner = Runner(backend, model, pooler, stores, sampler)
         self._in_flight: deque[tuple[Step, float]] = deque()  # with the seconds of its launch
         self._refusals: list[Update] = []
         self._steps = 0
@@ -85,6 +83,9 @@ class GenerateStage:
             cache_bytes=ledger.budget_bytes,
             adaptable=self._adapters.shapes,
             decoder_start_id=model.decoder_start_id,
+            tasks=tuple(filter(None, (model.task, pooler.task if pooler else None))),
+            takes_images=bool(encoder and encoder.result_width),
+            pooled_width=pooler.width if pooler else 0,
         )
         logger.info(
             "Weights: %s (%s). Cache: up to %s. Context: %d tokens.",
@@ -120,13 +121,22 @@ class GenerateStage:
     def land(self) -> StepResult:
         start_s, compute_s = time.perf_counter(), self._host.backend.compute_s
         step, launch_s = self._in_flight.popleft()
-        updates = self._scheduler.land(step.plan, step.result())
+        outcomes = step.result()
+        pooled = {
+            sequence.request.request_id: {"pooled": outcome.pooled}
+            for sequence, outcome in outcomes.items()
+            if outcome.pooled is not None
+        }
+        updates = self._scheduler.land(step.plan, outcomes)
         if self._refusals:
             updates, self._refusals = self._refusals + updates, []
         self._steps += 1
-        chunks = ((start, sequence.work(start, end)) for sequence, start, end, _ in step.plan)
-        self._budget.observe(chunks, launch_s + self._account(start_s, compute_s))
-        return StepResult(updates, time.monotonic())
+        self._budget.observe(
+            ((span.start, span.end - span.start) for span in step.spans),
+            launch_s + self._account(start_s, compute_s),
+            sum(span.encoder_work for span in step.plan if span.pieces),
+        )
+        return StepResult(updates, time.monotonic(), pooled or None)
 
     def pause(self, request_id: str) -> None:
         self._scheduler.pause(request_id)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from stretto.engine.request import Request, StepResult
+from stretto.models.model import Task
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,10 @@ class StageInfo:
     cache_bytes: int
     # The modules that an adapter may change, each with its outputs and inputs.
     adaptable: dict[str, tuple[int, int]] = field(default_factory=dict)
-    decoder_start_id: int | None = None  # set if the model has an encoder
+    decoder_start_id: int | None = None  # set if the model has an encoder of text
+    tasks: tuple[Task, ...] = ("generate",)
+    takes_images: bool = False
+    pooled_width: int = 0  # of its embeddings or scores
     weight_format: str = "as stored"  # for people, such as "q8" or "Q4_K, Q6_K"
 
 

@@ -12,7 +12,26 @@ _M = TypeVar("_M", bound=Message)
 
 _LENGTH = struct.Struct("<I")
 _READ_BYTES = 256 * 1024
-_ENCODER = msgspec.msgpack.Encoder()
+_ARRAY = 1  # the code of MessagePack's extension that holds a numpy array
+
+
+def _pack_array(value: object) -> msgspec.msgpack.Ext:
+    import numpy as np
+
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
+        raise TypeError(f"a {type(value).__name__} cannot be sent")
+    parts = (value.dtype.str, value.shape, np.ascontiguousarray(value).reshape(-1).data)
+    return msgspec.msgpack.Ext(_ARRAY, msgspec.msgpack.encode(parts))
+
+
+def _unpack_array(code: int, packed: memoryview) -> object:
+    import numpy as np
+
+    dtype, shape, data = msgspec.msgpack.decode(packed)
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+_ENCODER = msgspec.msgpack.Encoder(enc_hook=_pack_array)
 
 
 def frame(message: Message) -> bytes:
@@ -25,7 +44,9 @@ class MessageReader(Generic[_M]):
 
     def __init__(self, connection: socket.socket, message_type: Any) -> None:
         self._connection = connection
-        self._decoder: msgspec.msgpack.Decoder[_M] = msgspec.msgpack.Decoder(message_type)
+        self._decoder: msgspec.msgpack.Decoder[_M] = msgspec.msgpack.Decoder(
+            message_type, ext_hook=_unpack_array
+        )
         self._chunk = memoryview(bytearray(_READ_BYTES))
         self._pending = bytearray()
 

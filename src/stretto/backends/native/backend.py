@@ -54,6 +54,9 @@ class NativeBackend:
         """Instructions copy their vectors, and read a memoryview much faster than an array."""
         return values.data
 
+    def array(self, values: NDArray[np.float32]) -> NDArray[np.float32]:
+        return np.ascontiguousarray(values)
+
     def adapter(self, parts: Sequence[LowRank], format: AdapterFormat) -> _core.Adapter:
         modules = [
             (p.matrix, p.first_output, p.a.to_float32(), p.b.to_float32(), p.scale) for p in parts

@@ -46,7 +46,7 @@ class NativePass:
         rows = len(inputs[0] if batch is None else batch.token_ids)
         output = np.empty((rows, self._width), np.float32)
         batch = batch or _NO_BATCH
-        if seconds := self._program.run(output, inputs, *batch, self._profiler.enabled):
+        if seconds := self._program.run(output, inputs, *batch[:8], self._profiler.enabled):
             self._profiler.record(self._listing, rows, batch, seconds)
         return output[: sum(batch.wanted)] if batch.wanted else output
 

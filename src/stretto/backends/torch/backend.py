@@ -36,6 +36,9 @@ class TorchBackend:
     def vector(self, values: NDArray[np.float32]) -> Tensor:
         return torch.from_numpy(values)
 
+    def array(self, values: Tensor | NDArray[np.float32]) -> Tensor:
+        return values if isinstance(values, Tensor) else torch.tensor(values)
+
     def adapter(self, parts: Sequence[LowRank], format: AdapterFormat) -> TorchAdapter:
         return TorchAdapter(parts)
 

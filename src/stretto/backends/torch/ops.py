@@ -20,6 +20,7 @@ from stretto.backends.weights import (
     DistanceBias,
     Experts,
     GatedMLP,
+    LayerNorm,
     Linear,
     Matrix,
     Norm,
@@ -30,7 +31,9 @@ from stretto.backends.weights import (
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": partial(functional.gelu, approximate="tanh"),
+    "gelu_erf": functional.gelu,
     "relu": functional.relu,
+    "tanh": torch.tanh,
 }
 
 
@@ -45,7 +48,18 @@ class TorchOps:
     def embed(self, table: Matrix) -> Tensor:
         return cast(TorchMatrix, table).values[self._batch.token_ids]
 
-    def linear(self, x: Tensor, weights: Linear) -> Tensor:
+    def look_up(self, table: Matrix, axis: int | None = None) -> Tensor:
+        rows = self._positions if axis is None else self._places([axis])[:, 0]
+        return cast(TorchMatrix, table).values[rows]
+
+    def splice(self, x: Tensor, *, column: int = 0, add: bool = False) -> Tensor:
+        x = x.clone()
+        for first, values in self._batch.spliced:
+            rows, columns = slice(first, first + len(values)), slice(column, column + x.shape[1])
+            x[rows] = values[:, columns] + (x[rows] if add else 0)
+        return x
+
+    def linear(self, x: Tensor, weights: Linear, activation: Activation | None = None) -> Tensor:
         matrix = cast(TorchMatrix, weights.matrix)
         y = matrix.multiply(x, precise=weights.precise)
         if weights.bias is not None:
@@ -53,11 +67,10 @@ class TorchOps:
         for rows, adapter in zip(self._rows, self._batch.adapters, strict=False):
             if adapter is not None:
                 adapter.add_to(y[rows], x[rows], matrix)
-        return y
+        return _ACTIVATIONS[activation](y) if activation else y
 
     def mlp(self, x: Tensor, weights: MLP) -> Tensor:
-        inner = _ACTIVATIONS[weights.activation](self.linear(x, weights.up))
-        return self.linear(inner, weights.down)
+        return self.linear(self.linear(x, weights.up, weights.activation), weights.down)
 
     def gated_mlp(self, x: Tensor, weights: GatedMLP) -> Tensor:
         gate, up = self.linear(x, weights.gate_up).chunk(2, dim=1)
@@ -77,8 +90,11 @@ class TorchOps:
         runs = runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + weights.eps)
         return torch.flatten(runs.reshape(len(x), -1, len(weights.weight)) * weights.weight, 1)
 
+    def layer_norm(self, x: Tensor, weights: LayerNorm) -> Tensor:
+        return functional.layer_norm(x, x.shape[1:], weights.weight, weights.bias, weights.eps)
+
     def rope(self, x: Tensor, rotary: Rotary) -> Tensor:
-        angles = self._positions[:, None, None].float() * rotary.frequencies
+        angles = self._places(rotary.axes)[:, None].float() * rotary.frequencies
         cos, sin = angles.cos() * rotary.magnitude, angles.sin() * rotary.magnitude
         a, b = x.reshape(len(x), -1, 2, len(rotary.frequencies)).unbind(2)
         return torch.stack((a * cos - b * sin, b * cos + a * sin), dim=2).flatten(1)
@@ -95,6 +111,9 @@ class TorchOps:
     ) -> Tensor:
         self.remember(k, v, layer=layer)
         store, index, tables = self._blocks(layer)
+        last_seen = self._positions.clone()
+        for first, count in self._batch.atomic:
+            last_seen[first : first + count] = self._positions[first + count - 1]
         outputs = []
         for rows, table in zip(self._rows, tables, strict=True):
             positions = self._positions[rows]
@@ -102,7 +121,7 @@ class TorchOps:
             window = store.window or end
             start = max(0, int(positions[0]) + 1 - window)
             distances = torch.arange(start, end) - positions[:, None]
-            hidden = (distances > 0) | (distances <= -window)
+            hidden = (torch.arange(start, end) > last_seen[rows, None]) | (distances <= -window)
             offsets = torch.where(hidden, -torch.inf, _look_up(bias, distances))
             keys, values = store.read(index, table, start, end)
             outputs.append(_attend(q[rows], keys, values, scale, offsets))
@@ -178,6 +197,12 @@ class TorchOps:
 
     def split(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
         return list(torch.split(x, list(widths), dim=1))
+
+    def _places(self, axes: Sequence[int]) -> Tensor:
+        """A column for each of these axes, or one that stands for them all."""
+        if not axes or self._batch.axes is None:
+            return self._positions[:, None]
+        return torch.tensor(self._batch.axes[:, list(axes)]).long()
 
     def _blocks(self, layer: int) -> tuple[TorchBlockStore, int, list[list[int]]]:
         group, index = locate_layer([store.group for store in self._stores], layer)

@@ -1,0 +1,1 @@
+"""Turns a recording into requests for Whisper, and their tokens into a transcript."""

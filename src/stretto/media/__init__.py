@@ -1,0 +1,1 @@
+"""Turns pictures and sound, as users send them, into what an encoder takes."""

@@ -1,0 +1,5 @@
+"""/v1/embeddings."""
+
+from fastapi import APIRouter
+
+router = APIRouter()

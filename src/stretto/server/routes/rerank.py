@@ -1,0 +1,5 @@
+"""/v1/rerank."""
+
+from fastapi import APIRouter
+
+router = APIRouter()
