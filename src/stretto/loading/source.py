@@ -6,7 +6,12 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from stretto.loading.checkpoint import Checkpoint
-from stretto.loading.folder import GenerationDefaults, read_generation_defaults, read_json
+from stretto.loading.folder import (
+    GenerationDefaults,
+    read_generation_defaults,
+    read_json,
+    read_optional_json,
+)
 from stretto.loading.gguf.source import GGUFSource
 from stretto.loading.safetensors import SafetensorsCheckpoint
 from stretto.models.settings import Settings
@@ -15,6 +20,9 @@ from stretto.models.settings import Settings
 class ModelSource(Protocol):
     def settings(self) -> Settings:
         """Under the keys of transformers' config.json."""
+
+    def image_settings(self) -> Settings | None:
+        """Under the keys of preprocessor_config.json and processor_config.json, if it can see."""
 
     def checkpoint(self) -> Checkpoint: ...
 
@@ -30,6 +38,14 @@ class FolderSource:
 
     def settings(self) -> Settings:
         return Settings(read_json(self.folder / "config.json"))
+
+    def image_settings(self) -> Settings | None:
+        if "vision_config" not in self.settings():
+            return None
+        older = read_optional_json(self.folder / "preprocessor_config.json")
+        newer = read_optional_json(self.folder / "processor_config.json")
+        origin = "the model's preprocessor_config.json and processor_config.json"
+        return Settings(older | newer, origin).with_section("image_processor")
 
     def checkpoint(self) -> Checkpoint:
         return SafetensorsCheckpoint(self.folder)

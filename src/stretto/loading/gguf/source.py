@@ -52,6 +52,9 @@ class GGUFSource:
             settings = settings.with_values(**rule(self._file, settings))
         return settings
 
+    def image_settings(self) -> Settings | None:
+        return None
+
     def checkpoint(self) -> Checkpoint:
         settings = self.settings()
         return GGUFCheckpoint(unfuse(self._file, settings), self._family().places, settings)
