@@ -28,6 +28,22 @@ NEEDED = {
     **SHARDS,
 }
 STRAYS = dict.fromkeys(["consolidated.safetensors", "pytorch_model.bin", "modeling.py"], "stray")
+MODULES = {"": "Transformer", "1_Pooling": "Pooling", "2_Dense": "Dense", "3_Norm": "Normalize"}
+EXTRAS = {
+    "modules.json": json.dumps(
+        [{"path": path, "type": f"sentence_transformers.models.{k}"} for path, k in MODULES.items()]
+    ),
+    "1_Pooling/config.json": "pooling",
+    "2_Dense/config.json": "dense",
+    "2_Dense/model.safetensors": "weights",
+    "sentence_bert_config.json": "length",
+    "config_sentence_transformers.json": "prompts",
+    "preprocessor_config.json": "sizes",
+    "processor_config.json": "markers",
+}
+COPIES = dict.fromkeys(
+    ["onnx/model.onnx", "openvino/config.json", "2_Dense/pytorch_model.bin"], "x"
+)
 PARTS = [f"Q8_0/tiny-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
 GGUFS = {name: name for name in (*PARTS, "tiny-Q4_K_M.gguf", "tiny-F16.gguf", "mmproj-Q8_0.gguf")}
 
@@ -135,20 +151,33 @@ def test_only_what_is_needed_is_downloaded_and_then_the_cache_is_enough(hub):
         assert hub.resolve(*arguments) == first | {"used_client": False, "stderr": ""}
 
 
-@pytest.mark.parametrize("lost", ["model-2.safetensors", "chat_template.jinja"])
+def test_processors_and_modules_are_downloaded_without_their_other_copies(hub):
+    hub.files |= EXTRAS | COPIES
+    first = hub.resolve(MODEL)
+    assert sorted(hub.downloads) == sorted(NEEDED | EXTRAS)
+    hub.stop()
+    assert hub.resolve(MODEL) == first | {"used_client": False, "stderr": ""}
+
+
+@pytest.mark.parametrize(
+    "lost", ["model-2.safetensors", "chat_template.jinja", "2_Dense/model.safetensors"]
+)
 def test_a_half_cached_model_is_completed(hub, lost):
+    hub.files |= EXTRAS
     path = Path(hub.resolve(MODEL)["folder"]) / lost
     path.resolve().unlink()
     hub.downloads.clear()
     hub.resolve(MODEL)
-    assert (path.read_text(), hub.downloads) == (NEEDED[lost], [lost])
+    assert (path.read_text(), hub.downloads) == (hub.files[lost], [lost])
 
 
 def test_without_the_hub_a_cached_model_is_used_if_it_can_run(hub):
     folder = Path(hub.resolve(MODEL)["folder"])
     hub.stop()
     (folder / "generation_config.json").unlink()
-    assert hub.resolve(MODEL)["folder"] == str(folder)
+    result = hub.resolve(MODEL)
+    assert result["folder"] == str(folder)
+    assert "If it has any of generation_config.json, it is running without" in result["stderr"]
     (folder / "model-1.safetensors").unlink()
     assert "cannot be reached" in hub.resolve(MODEL)["error"]
 

@@ -38,14 +38,18 @@ def read_text(path: Path) -> str:
         raise ModelError(f"{path} is not UTF-8 at byte {error.start}: save it as UTF-8.") from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Reads a file that holds one JSON object."""
+def read_json_value(path: Path) -> Any:
     try:
-        value = json.loads(read_text(path))
+        return json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise ModelError(
             f"{path} is not valid JSON ({error}): correct it, or download it again."
         ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Reads a file that holds one JSON object."""
+    value = read_json_value(path)
     if not isinstance(value, dict):
         raise ModelError(f"{path} must hold a JSON object, not {value!r:.40}: download it again.")
     return value
@@ -54,6 +58,11 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_optional_json(path: Path) -> dict[str, Any]:
     """Like `read_json`, but a file that is not there reads as empty."""
     return read_json(path) if path.exists() else {}
+
+
+def is_in_folder(name: Any) -> bool:
+    """Whether a path that one of the model's files gives stays inside the model's folder."""
+    return isinstance(name, str) and not Path(name).is_absolute() and ".." not in Path(name).parts
 
 
 def read_generation_defaults(folder: Path) -> GenerationDefaults:

@@ -1,8 +1,9 @@
 """Turns a model's name into a path, downloading from the Hugging Face Hub what is missing."""
 
 import contextlib
+import logging
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from stretto.errors import ModelError
@@ -10,6 +11,9 @@ from stretto.loading import hub_client
 from stretto.loading.folder import read_json, read_optional_json
 from stretto.loading.gguf import hub as gguf_hub
 from stretto.loading.gguf.names import DEFAULT_TAGS, choose_model, find_models, is_gguf
+from stretto.loading.modules import MODULE_LIST, list_modules
+
+logger = logging.getLogger("stretto")
 
 _CONFIG = "config.json"
 _TOKENIZER = "tokenizer.json"
@@ -24,6 +28,11 @@ _SMALL_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    MODULE_LIST,
     _INDEX,
 )
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -98,7 +107,7 @@ def _starts_like_gguf(path: Path) -> bool:
 def _find_on_hub(model: str, revision: str | None, check: Check) -> Path:
     cached = hub_client.cached_snapshot(model, revision)
     usable = cached if cached and _can_run(cached) else None
-    if usable and _is_whole(usable):
+    if usable and not _unaccounted(usable):
         return usable
     is_gguf_only = cached and all(hub_client.is_known_absent(cached, n) for n in (_WEIGHTS, _INDEX))
     if is_gguf_only and (file := gguf_hub.find_cached(model, revision, DEFAULT_TAGS[:1])):
@@ -113,6 +122,13 @@ def _find_on_hub(model: str, revision: str | None, check: Check) -> Path:
             usable = next(filter(None, files), None)
         if usable is None:
             raise
+        if usable.is_dir():
+            logger.warning(
+                "%s is used as cached, without the hub. If it has any of %s, it is running "
+                "without them: start it once with a connection.",
+                model,
+                ", ".join(_unaccounted(usable)),
+            )
         return usable
     if _has_safetensors(listing.sizes) or not find_models(listing.sizes):
         return _download(model, pinned, listing, check)
@@ -159,25 +175,33 @@ def _can_run(snapshot: Path) -> bool:
     return all((snapshot / n).is_file() for n in (_CONFIG, _TOKENIZER, *_weight_files(snapshot)))
 
 
-def _is_whole(snapshot: Path) -> bool:
-    """Whether each optional file is either here or known not to be on the hub."""
+def _optional_files(snapshot: Path) -> Iterator[str]:
+    """Lazy, so that the modules' list can be fetched before the files that it names are asked."""
+    yield from _SMALL_FILES
+    for module in list_modules(snapshot):
+        yield from module.files()
+
+
+def _unaccounted(snapshot: Path) -> list[str]:
+    """The optional files that are neither here nor known not to be on the hub."""
     listed = None
     with contextlib.suppress(ModelError):  # the client's own record, which only some calls leave
         tree = snapshot.parents[1] / "trees" / f"{snapshot.name}.json"
         listed = read_optional_json(tree).get("files")
-    return all(
-        (snapshot / name).exists()
-        or hub_client.is_known_absent(snapshot, name)
-        or (isinstance(listed, dict) and name not in listed)
-        for name in _SMALL_FILES
-    )
+    return [
+        name
+        for name in _optional_files(snapshot)
+        if not (snapshot / name).exists()
+        and not hub_client.is_known_absent(snapshot, name)
+        and not (isinstance(listed, dict) and name not in listed)
+    ]
 
 
 def _download(model: str, revision: str | None, listing: hub_client.Listing, check: Check) -> Path:
     _require_files(model, listing.sizes, (_CONFIG, _TOKENIZER))
     folder = hub_client.fetch(model, _CONFIG, revision)
     check(folder)
-    for name in _SMALL_FILES:
+    for name in _optional_files(folder):
         if name in listing.sizes:
             hub_client.fetch(model, name, folder.name)
         else:

@@ -14,7 +14,7 @@ import numpy as np
 from stretto.backends.weights import FloatFormat, Stored
 from stretto.errors import ModelError
 from stretto.loading.checkpoint import FLOAT_TYPES, digest_tensors, map_bytes, split_halves
-from stretto.loading.folder import read_json
+from stretto.loading.folder import is_in_folder, read_json
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
@@ -38,7 +38,7 @@ class SafetensorsCheckpoint:
             self._entries = _read_header(folder / "model.safetensors")
             return
         files = read_json(index).get("weight_map")
-        if not isinstance(files, dict) or not all(map(_is_in_folder, files.values())):
+        if not isinstance(files, dict) or not all(map(is_in_folder, files.values())):
             raise ModelError(f"{index} does not map tensors to files in its folder.")
         headers = {file: _read_header(folder / file) for file in sorted(set(files.values()))}
         self._entries = {
@@ -106,10 +106,6 @@ def _float_type(name: str, entry: _Entry) -> tuple[FloatFormat, str]:
     if entry.end - entry.start != math.prod(entry.shape) * np.dtype(dtype).itemsize:
         raise ModelError(f"{where} does not fill its shape. Download the model again.")
     return format, dtype
-
-
-def _is_in_folder(file: Any) -> bool:
-    return isinstance(file, str) and not Path(file).is_absolute() and ".." not in Path(file).parts
 
 
 def _read_header(path: Path) -> dict[str, _Entry]:
