@@ -103,8 +103,8 @@ class Subject:
 
     def __post_init__(self):
         stage, self.alone = self.stage(enable_prefix_caching=False, max_num_seqs=1), Answers()
-        for request in self.requests:
-            self.alone.update(run(stage, [request]))
+        for request in self.requests:  # the salt keeps it from another's encoding
+            self.alone.update(run(stage, [replace(request, cache_salt=request.request_id)]))
         sources = {request.adapter for request in self.requests} - {None}
         self._adapter_bytes = max((stage._adapters.find(s).nbytes for s in sources), default=0)
 
@@ -162,15 +162,15 @@ def test_at_any_token_budget(subject):
 def test_cold_and_cached(subject):
     stage = subject.stage()
     subject.check(stage, stagger=1)
-    encoded = len(subject.requests[5].encoder_token_ids)
+    encoded = subject.requests[5].cross_tokens
     assert subject.check(stage)["past 256", 0].last.cached_tokens == 240 + encoded
 
 
 def test_without_prefix_caching(subject):
     answers = subject.check(subject.stage(enable_prefix_caching=False), stagger=2)
-    encoded = len(subject.requests[2].encoder_token_ids)  # which choices share in any case
-    for (_, choice), answer in answers.items():
-        assert answer.last.cached_tokens == (encoded if choice else 0)
+    encoded = {r.request_id: r.cross_tokens for r in subject.requests}  # shared in any case
+    for (name, choice), answer in answers.items():
+        assert answer.last.cached_tokens in ([encoded[name]] if choice else [0, encoded[name]])
 
 
 @pytest.mark.parametrize(("caching", "depth"), [(True, 1), (True, 2), (False, 2)])

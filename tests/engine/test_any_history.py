@@ -19,11 +19,31 @@ from hypothesis.stateful import (
 
 from stretto.engine.policies import POLICIES
 from tests.support.simulated_store import FULL
-from tests.support.simulation import MODELS, Simulation, right_answer
+from tests.support.simulation import (
+    ATOMIC_VISION,
+    MODELS,
+    VISION,
+    Simulation,
+    picture,
+    right_answer,
+)
 from tests.support.stages import assert_whole
 
 _EDGES = [1, 2, 15, 16, 17, 31, 32, 33, 48]
 _ANY = st.integers(0, 63)
+_ALBUMS = [
+    [],
+    [picture("cat", 3, 20)],
+    [picture("dog", 3, 20)],
+    [picture("cat", 3, 20), picture("dog", 23, 9)],
+    [picture("dog", 0, 9), picture("cat", 10, 20), picture("dog", 39, 9)],
+    [picture("owl", 16, 32)],
+]
+_SUBJECTS = {name: (state, None) for name, state in MODELS.items()} | {
+    "pictures": (MODELS["paged"], VISION),
+    "pictures, hybrid": (MODELS["hybrid"], VISION),
+    "atomic pictures": (MODELS["partly windowed"], ATOMIC_VISION),
+}
 
 
 def forked_prompt(length, fork, branch):
@@ -32,9 +52,9 @@ def forked_prompt(length, fork, branch):
 
 
 class Scheduling(RuleBasedStateMachine):
-    def __init__(self, state):
+    def __init__(self, state, vision):
         super().__init__()
-        self.state = state
+        self.state, self.vision = state, vision
 
     @initialize(
         blocks=st.integers(2, 9),
@@ -47,7 +67,9 @@ class Scheduling(RuleBasedStateMachine):
     def start(self, blocks, sizes, **options):
         state = self.state or (FULL,) * len(sizes)
         block_bytes = (sizes * len(state))[: len(state)]
-        self.sim = Simulation(blocks, state=state, block_bytes=block_bytes, **options)
+        self.sim = Simulation(
+            blocks, state=state, block_bytes=block_bytes, vision=self.vision, **options
+        )
         self.cancelled = set()
 
     def pick(self, index):
@@ -67,14 +89,16 @@ class Scheduling(RuleBasedStateMachine):
         prompt_logprobs=st.sampled_from([None, None, 0]),
         adapter=st.sampled_from([None, None, "x", "y"]),
         encoded=st.sampled_from([17, 17, 1, 40]),
+        album=st.sampled_from(_ALBUMS),
     )
-    def add(self, length, fork, branch, max_tokens, adapter, encoded, **fields):
+    def add(self, length, fork, branch, max_tokens, adapter, encoded, album, **fields):
         beside = self.sim.adapters[adapter].nbytes if adapter else 0
         context = self.sim.cache.longest_sequence(200, beside)
         if not context:
             return
         fields |= {"adapter": adapter, "encoder_token_ids": range(min(encoded, context))}
         prompt = forked_prompt(min(length, context), fork, branch)
+        fields["media"] = [p for p in album if self.vision and p.positions.stop <= len(prompt)]
         max_tokens = min(max_tokens, context - len(prompt))
         self.sim.add(str(len(self.sim.requests)), prompt, max_tokens=max_tokens, **fields)
 
@@ -135,11 +159,11 @@ class Scheduling(RuleBasedStateMachine):
                     assert answer == right
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", _SUBJECTS)
 def test_any_history_keeps_memory_accounted_for_and_answers_right(model):
-    state = () if model == "paged" else MODELS[model]  # as one group, or as several
+    subject = ((), None) if model == "paged" else _SUBJECTS[model]  # as one group, or as several
     run_state_machine_as_test(
-        lambda: Scheduling(state),
+        lambda: Scheduling(*subject),
         settings=settings(
             max_examples=150 if model == "paged" else 25,
             stateful_step_count=60,
@@ -151,12 +175,12 @@ def test_any_history_keeps_memory_accounted_for_and_answers_right(model):
     )
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", _SUBJECTS)
 def test_a_long_and_busy_history_in_a_small_cache(model):
     """Longer than the machine's histories, so that state is evicted and made again many times."""
     for seed in range(3):
         rng = random.Random(seed)
-        machine = Scheduling(MODELS[model])
+        machine = Scheduling(*_SUBJECTS[model])
         machine.start(
             rng.randint(2, 10),
             rng.choice([(1,), (2, 3), (4, 1, 4)]),
@@ -172,6 +196,7 @@ def test_a_long_and_busy_history_in_a_small_cache(model):
                 max_tokens=rng.choice([70, 40, 3]),
                 adapter=rng.choice([None, None, None, "x", "y"]),
                 encoded=rng.choice([17, 17, 40]),
+                album=rng.choice(_ALBUMS) if machine.vision else [],
                 n=rng.choice([1, 1, 2]),
                 priority=rng.choice([0, 0, 1, -1]),
             )

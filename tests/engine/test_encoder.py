@@ -59,12 +59,12 @@ def test_choices_share_one_encoding_and_its_blocks(share_prefixes, depth):
 @pytest.mark.parametrize(
     ("options", "fields", "cached"),
     [
-        ({}, {}, 40),
+        ({}, {}, 40 + 16),
         ({}, {"encoder_token_ids": [*range(39), 99]}, 0),
         ({}, {"encoder_token_ids": range(32)}, 0),
         ({}, {"adapter": "x"}, 0),
         ({}, {"cache_salt": "other"}, 0),
-        ({"share_prefixes": False}, {}, 0),
+        ({"share_prefixes": False}, {}, 40),
     ],
 )
 def test_an_encoding_is_found_by_its_whole_input(options, fields, cached):
@@ -74,7 +74,7 @@ def test_an_encoding_is_found_by_its_whole_input(options, fields, cached):
     sim.add("b", range(20), **{"encoder_token_ids": range(40)} | fields)
     sim.drain()
     sim.assert_all_right()
-    assert sim.answers["b", 0].last.cached_tokens == (cached and cached + 16)
+    assert sim.answers["b", 0].last.cached_tokens == cached
     assert sim.encodings == (1 if cached else 2)
 
 

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from stretto import RequestOutputKind, SamplingParams
-from stretto.engine.request import TokenScore, Update
+from stretto.engine.request import StepResult, TokenScore, Update
 from stretto.front.open_request import OpenRequest
 from stretto.front.prompts import RawPrompt
 from stretto.front.record import RequestRecord
@@ -25,9 +25,8 @@ class Feeder:
         start_s = self.request.record.arrived_at_s
         scores = [TokenScore(token_id, -0.5, 2, [7], [-0.25]) for token_id in token_ids]
         update = Update("key", 0, token_ids, scores, None, None, None, start_s + 1, 0, 0, 0)
-        self.request.apply(
-            update._replace(**fields), start_s + at_s, lambda _, choice: self.aborted.append(choice)
-        )
+        result = StepResult([update._replace(**fields)], start_s + at_s)
+        self.request.apply(result.updates[0], result, lambda _, choice: self.aborted.append(choice))
 
 
 @pytest.fixture

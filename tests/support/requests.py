@@ -32,10 +32,13 @@ def make_request(
     cache_salt=None,
     adapter=None,
     encoder_token_ids=(),
+    media=(),
+    axes=None,
+    pools=False,
     **fields,
 ):
     rest = priority, list(bad_word_ids), cache_salt, adapter, list(encoder_token_ids)
-    return Request(name, list(prompt), resolved(**fields), *rest)
+    return Request(name, list(prompt), resolved(**fields), *rest, list(media), axes, pools=pools)
 
 
 @dataclass

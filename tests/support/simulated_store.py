@@ -35,11 +35,11 @@ class SimulatedStore:
         window = self.spec.window if isinstance(self.spec, Paged) else None
         return max(0, start + 1 - window) if window else 0
 
-    def written(self, table: list[int], start: int) -> list[int]:
+    def written(self, table: list[int], start: int, encodes: bool) -> list[int]:
         """The blocks that a step from this position may write."""
         if isinstance(self.spec, Cross):
-            return table if start < 0 else []
-        return table if isinstance(self.spec, Recurrent) else table[max(start, 0) // BLOCK_TOKENS :]
+            return table if encodes else []
+        return table if isinstance(self.spec, Recurrent) else table[start // BLOCK_TOKENS :]
 
     def remember(self, table: list[int], encoded: list[int]) -> None:
         if isinstance(self.spec, Cross):

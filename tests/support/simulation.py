@@ -22,6 +22,7 @@ from stretto.engine.policies import POLICIES
 from stretto.engine.request import AdapterSource, Request, TokenScore, Update
 from stretto.engine.scheduler import Scheduler
 from stretto.engine.sequence import Sequence
+from stretto.models.encoder import EncoderInput
 from tests.support.requests import Answer, Answers, make_request
 from tests.support.simulated_store import CROSS, FULL, SLOT, WINDOW, SimulatedStore
 
@@ -36,12 +37,38 @@ MODELS = {
     "encoder-decoder": (FULL, CROSS),
     "everything": (SLOT, FULL, Paged(1, 1, 3), CROSS, WINDOW, SLOT),
 }
+ATOMIC_TOKENS = 40
+
+
+class SimulatedEncoder(NamedTuple):
+    result_width: float = 0  # as a sixteenth of a byte a token, pictures weigh as blocks do
+    atomic_tokens: int = 0
+    passes = range(PIECES)
+
+    def cost(self, source: EncoderInput) -> int:
+        return source.tokens
+
+
+VISION = SimulatedEncoder(1 / 64)
+ATOMIC_VISION = SimulatedEncoder(1 / 64, ATOMIC_TOKENS)
+
+
+def picture(name: str, start: int, tokens: int) -> EncoderInput:
+    return EncoderInput(f"{name} of {tokens}", None, tokens, start)
+
+
+def _result(request: Request, source: EncoderInput) -> list[bytes]:
+    origin = request.cache_salt, request.adapter, source.digest
+    return [repr((origin, row)).encode() for row in range(source.tokens)]
 
 
 def digests(request: Request, token_ids: list[int]) -> list[int]:
     origin = request.cache_salt, request.adapter, request.encoder_token_ids
     digest = zlib.crc32(repr(origin).encode())
-    return [digest := zlib.crc32(token.to_bytes(4), digest) for token in token_ids]
+    inputs = [token.to_bytes(4) for token in token_ids]
+    for source in request.media:
+        inputs[source.start : source.start + source.tokens] = _result(request, source)
+    return [digest := zlib.crc32(each, digest) for each in inputs[: len(token_ids)]]
 
 
 def _pick(digest: int, request: Request, choice: int) -> int:
@@ -66,6 +93,12 @@ def right_answer(request: Request, choice: int = 0) -> Answer:
     return answer
 
 
+def _summary(span: Span) -> tuple[str, int, int]:
+    left = len(span.sequence.holding.pieces)
+    start = -(left + len(span.pieces)) or span.start
+    return span.sequence.request.request_id, start, -left or span.end
+
+
 class Launched(NamedTuple):
     plan: Plan
     tables: list[list[list[int]]]  # as they were at launch: by span, then group
@@ -88,6 +121,7 @@ class Simulation:
         adapter_bytes: int = 2,
         cache_bytes: int | None = None,
         share_prefixes: bool = True,
+        vision: SimulatedEncoder | None = None,
     ) -> None:
         """Groups are of full attention, and their blocks of one byte, unless it is said."""
         state = state or (FULL,) * (len(block_bytes) or 1)
@@ -102,9 +136,10 @@ class Simulation:
             self.ledger,
             "model",
             share_prefixes=share_prefixes,
-            in_flight_tokens=2 * budget,
-            encoder_pieces=PIECES if CROSS in state else 0,
+            in_flight_tokens=2 * max(budget, vision.atomic_tokens if vision else 0),
+            encoder=SimulatedEncoder() if CROSS in state else vision,
         )
+        self.vision, self._crosses = vision, CROSS in state
         self.adapters = {
             name: CachedAdapter(name, adapter_bytes, partial(self._load, name)) for name in "xyz"
         }
@@ -122,7 +157,7 @@ class Simulation:
 
     def add(self, name: str, prompt, adapter: str | None = None, **fields) -> Sequence:
         """Returns the request's first choice. The adapters are x, y and z."""
-        if not self.cache.encoder_pieces:
+        if not self._crosses:
             fields.pop("encoder_token_ids", None)
         elif "encoder_token_ids" not in fields:
             fields["encoder_token_ids"] = range(20)
@@ -132,24 +167,27 @@ class Simulation:
         return self.roster.find(name)[0]
 
     def launch(self) -> list[tuple[str, int, int]]:
-        """Returns each span's request, start and end."""
+        """Returns each span's request, start and end. Below zero, those count pieces to come."""
         plan = self.scheduler.plan()
-        tokens = sum(span.sequence.work(span.start, span.end) for span in plan)
-        if tokens > self._most_tokens:  # only for one piece of an encoder, beside streams alone
-            assert [span.start < 0 for span in plan] == [False] * (len(plan) - 1) + [True]
-            assert all(span.end == span.start + 1 for span in plan)
-        assert all(span.start < span.end for span in plan)
+        tokens = sum(span.end - span.start + span.encoder_work for span in plan)
+        if (
+            tokens > self._most_tokens
+        ):  # only for one thing that cannot be cut, beside streams alone
+            *streams, (sequence, start, end, _, pieces) = plan
+            assert all(span.end == span.start + 1 and not span.pieces for span in streams)
+            assert range(start, end) in sequence.holding.atomic or (len(pieces), end) == (1, start)
+        assert all(span.start < span.end or span.pieces for span in plan)
         assert not any(span.sequence.flagged or span.sequence.ended for span in plan)
         self.computed_tokens += tokens
         if plan:
             tables = [[list(table) for table in span.sequence.holding.tables] for span in plan]
             saves = [
                 [save for save in sequence.holding.saves if start < save.position <= end]
-                for sequence, start, end, _ in plan
+                for sequence, start, end, _, _ in plan
             ]
             self.in_flight.append(Launched(plan, tables, saves))
         self.check()
-        return [(span.sequence.request.request_id, span.start, span.end) for span in plan]
+        return list(map(_summary, plan))
 
     def land(self, failing=()) -> list[Update]:
         """The pick fails for the requests that are named."""
@@ -197,25 +235,38 @@ class Simulation:
         return name
 
     def _encode(self, span: Span, tables: list[list[int]], encoded: list[int]) -> None:
-        holding = span.sequence.holding
-        done = None if span.start == -PIECES else span.start
-        assert holding.activations == done, "a piece of the encoder was skipped or repeated"
-        holding.activations = span.end if span.end < 0 else None
-        if span.end >= 0:
-            self.encodings += 1
-            for store, table in zip(self.stores, tables, strict=True):
-                store.remember(table, encoded)
+        holding, request = span.sequence.holding, span.sequence.request
+        for job, number, is_last, _ in span.pieces:
+            assert (job.feed or 0) == number, "a piece of the encoder was skipped or repeated"
+            assert is_last == (number == PIECES - 1)
+            job.feed = number + 1
+            self.encodings += is_last
+            if is_last and holding.spliced:
+                holding.spliced.held[job.name].rows = _result(request, job.source)
+            elif is_last:
+                for store, table in zip(self.stores, tables, strict=True):
+                    store.remember(table, encoded)
+
+    def _check_pictures(self, span: Span) -> None:
+        request, right = span.sequence.request, []
+        for source in request.media:
+            rows = zip(source.positions, _result(request, source), strict=True)
+            mine = [(position, row) for position, row in rows if span.start <= position < span.end]
+            assert not self.vision.atomic_tokens or len(mine) in (0, source.tokens), "it was cut"
+            right += mine
+        runs = span.sequence.holding.spliced.runs(span.start, span.end)
+        assert [entry for first, rows in runs for entry in enumerate(rows, first)] == right
 
     def _compute(self, span: Span, tables: list[list[int]], saves: list[Save]) -> Outcome:
         sequence, request = span.sequence, span.sequence.request
         if adapter := sequence.holding.adapter:
             assert adapter.charged and adapter.weights() == request.adapter.digest
         encoded = digests(request, request.encoder_token_ids)
-        if span.start < 0:
-            self._encode(span, tables, encoded)
-        if span.end <= 0:
+        self._encode(span, tables, encoded)
+        if span.end == span.start:
             return Outcome()
-        span = span._replace(start=max(span.start, 0))
+        if request.media:
+            self._check_pictures(span)
         own = digests(request, sequence.token_ids[: span.end])
         if len(own) < span.end:  # it ended before the token that this span was to read came
             assert sequence.ended
@@ -249,19 +300,21 @@ class Simulation:
         for s in roster:
             if s not in roster.running:
                 assert (s in roster.waiting) != (s in roster.suspended)
-                assert not (any(s.holding.tables) or s.holding.saves or s.holding.activations)
+                assert not (any(s.holding.tables) or s.holding.saves or s.holding.jobs)
+                assert not (s.holding.spliced and s.holding.spliced.held)
 
     def _check_launched(self) -> None:
         pools = self.cache.pools
         for launched in self.in_flight:
-            for (sequence, start, _, _), tables, saves in zip(*launched, strict=True):
+            for (sequence, start, _, _, pieces), tables, saves in zip(*launched, strict=True):
                 assert set(saves) <= set(sequence.holding.saves)
                 written = [pools[save.group].blocks[save.slot] for save in saves]
                 now = sequence.holding.tables
                 for pool, store, table, held in zip(pools, self.stores, tables, now, strict=True):
                     first = store.first_read(start) // BLOCK_TOKENS
                     assert held[first : len(table)] == table[first:], "a launched step lost a block"
-                    written += (pool.blocks[block] for block in store.written(table, start))
+                    blocks = store.written(table, start, bool(pieces))
+                    written += (pool.blocks[block] for block in blocks)
                 assert all((block.holders, block.name) == (1, None) for block in written)
 
     def _check_ledger(self) -> None:
@@ -291,6 +344,11 @@ class Simulation:
             assert adapter.charged or not adapter.holders
             held += adapter.nbytes if adapter.holders else 0
             resident += adapter.nbytes if adapter.charged else 0
+        holders = Counter(r for h in holdings if h.spliced for r in h.spliced.held.values())
+        for result in {*holders, *self.cache.results.values()}:
+            assert result.holders == holders[result]
+            held += result.nbytes if result.holders else 0
+            resident += result.nbytes
         assert (ledger.held_bytes, ledger.promised_bytes) == (held, promised)
         assert ledger.held_bytes + ledger.idle_bytes == resident <= ledger.budget_bytes
         assert ledger.room_bytes >= 0

@@ -60,4 +60,6 @@ def assert_whole(cache: Cache) -> None:
     adapters = [entry for entry in ledger._idle if isinstance(entry, CachedAdapter)]
     assert all(adapter.charged and not adapter.holders for adapter in adapters)
     resident += sum(adapter.nbytes for adapter in adapters)
+    assert not any(result.holders for result in cache.results.values())
+    resident += sum(result.nbytes for result in cache.results.values())
     assert ledger.idle_bytes == resident <= ledger.budget_bytes

@@ -1,7 +1,9 @@
 """Puts messages on a byte stream: each is four bytes of length, then that much MessagePack."""
 
+import select
 import socket
 import struct
+import time
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -12,6 +14,8 @@ _M = TypeVar("_M", bound=Message)
 
 _LENGTH = struct.Struct("<I")
 _READ_BYTES = 256 * 1024
+# A picture is many times the socket's buffer, and would take seconds at one read between steps.
+_PATIENCE_S = 0.05
 _ARRAY = 1  # the code of MessagePack's extension that holds a numpy array
 
 
@@ -49,6 +53,16 @@ class MessageReader(Generic[_M]):
         )
         self._chunk = memoryview(bytearray(_READ_BYTES))
         self._pending = bytearray()
+
+    def read_whole(self) -> list[_M]:
+        """Waits for no message, but does wait a little for the rest of one that has begun."""
+        messages, deadline_s = self.read(wait=False), time.monotonic() + _PATIENCE_S
+        while self._pending and (left_s := deadline_s - time.monotonic()) > 0:
+            poller = select.poll()
+            poller.register(self._connection, select.POLLIN)
+            poller.poll(1000 * left_s)
+            messages += self.read(wait=False)
+        return messages
 
     def read(self, *, wait: bool) -> list[_M]:
         """Reads once, and returns the messages that are now whole.

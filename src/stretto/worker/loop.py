@@ -47,7 +47,7 @@ class _Worker:
                 if not stage.launch():
                     continue
                 stepped = True
-                for command in self._inbox.read(wait=False):
+                for command in self._inbox.read_whole():
                     self._obey(command)
                 self._outbox.add_step(name, stage.land())
             if not stepped:
