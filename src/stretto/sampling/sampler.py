@@ -14,6 +14,7 @@ from stretto.sampling.builtin import BUILTIN_PROCESSORS, Penalties
 from stretto.sampling.constraints import constrain, is_constrained
 from stretto.sampling.guard import GuardedProcessor
 from stretto.sampling.processor import LogitsProcessor, LogitsProcessors, ProcessorConfig
+from stretto.sampling.timestamps import TimestampRules
 
 _NO_TOKEN_LEFT = (
     "No token can be chosen: the logits hold NaN, or allowed_token_ids, bad_words, min_tokens "
@@ -52,6 +53,7 @@ class Sampler:
             ]
         )
         # The rows that need each optional part, found only when the batch changes.
+        self._timed: list[tuple[int, TimestampRules]] = []
         self._scored: list[int] = []
         self._constrained: list[int] = []
         self._random: list[int] = []
@@ -64,6 +66,7 @@ class Sampler:
             processor.update_state(update)
         if update is not None:
             rows = list(enumerate(self._batch.rows))
+            self._timed = [(i, row.timestamps) for i, row in rows if row.timestamps]
             self._scored = [i for i, row in rows if row.params.logprobs is not None]
             self._constrained = [i for i, row in rows if is_constrained(row)]
             self._random = [i for i, row in rows if (row.params.temperature or 0) >= GREEDY_BELOW]
@@ -71,6 +74,9 @@ class Sampler:
 
     def sample(self, logits: Array) -> Picks:
         rows = self._batch.rows
+        # Before the logprobs, since Whisper's thresholds are for what its rules leave.
+        for index, rules in self._timed:
+            rules.apply(rows[index].output_token_ids, logits[index])
         raw = logits[self._scored] if self._scored else None
         for index in self._constrained:
             constrain(rows[index], logits[index])
