@@ -35,7 +35,7 @@ def edit_weights(folder, change):
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "'GPT2LMHeadModel' is not supported; use .*Llama"),
         ({"architectures": ["Qwen2ForSequenceClassification"]}, "Classification' is not supported"),
-        ({"architectures": None, "model_type": "bert"}, "'bert' is not supported"),
+        ({"architectures": None, "model_type": "gpt2"}, "'gpt2' is not supported"),
         ({"architectures": "Qwen2ForCausalLM"}, "architectures must be a list"),
         ({"quantization_config": {"bits": 4}}, "already quantised"),
         ({"hidden_act": "gelu"}, "'gelu' is not implemented"),

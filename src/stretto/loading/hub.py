@@ -12,6 +12,7 @@ from stretto.loading.folder import read_json, read_optional_json
 from stretto.loading.gguf import hub as gguf_hub
 from stretto.loading.gguf.names import DEFAULT_TAGS, choose_model, find_models, is_gguf
 from stretto.loading.modules import MODULE_LIST, list_modules
+from stretto.loading.reading import LIBRARY_SETTINGS, TRANSFORMER_SETTINGS
 
 logger = logging.getLogger("stretto")
 
@@ -30,8 +31,8 @@ _SMALL_FILES = (
     "additional_chat_templates/tool_use.jinja",
     "preprocessor_config.json",
     "processor_config.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
+    TRANSFORMER_SETTINGS,
+    LIBRARY_SETTINGS,
     MODULE_LIST,
     _INDEX,
 )

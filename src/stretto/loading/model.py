@@ -3,18 +3,23 @@
 import hashlib
 import json
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from stretto.backends.backend import Backend
-from stretto.backends.weights import BLOCK_TYPES
+from stretto.backends.weights import BLOCK_TYPES, Norm
 from stretto.config import EngineConfig, Quantization
 from stretto.errors import ConfigError, ModelError
+from stretto.loading.modules import MODULE_LIST
+from stretto.loading.pooling import load_pooling
+from stretto.loading.reading import most_tokens
 from stretto.loading.rehearsal import rehearse
+from stretto.loading.safetensors import SafetensorsCheckpoint
 from stretto.loading.source import open_source
 from stretto.loading.weights import CheckpointWeights, ModulePlace
 from stretto.models.model import Model, Pooler
+from stretto.models.pooling import Pooling
 from stretto.models.registry import Architecture, find_architecture
 from stretto.models.settings import Settings
 
@@ -39,6 +44,8 @@ def check_architecture(path: Path) -> None:
 
 def _architecture(settings: Settings) -> Architecture:
     architecture = find_architecture(settings)
+    if not settings.flag("is_causal", True):
+        raise settings.refuse("is_causal", "true, since a decoder here attends only backwards")
     if "quantization_config" in settings:
         raise ModelError(
             "The model is stored already quantised, which is not supported; "
@@ -51,15 +58,18 @@ def load_model(path: Path, config: EngineConfig, backend: Backend) -> LoadedMode
     source = open_source(path, config.mmproj)
     settings = source.settings()
     architecture = _architecture(settings)
-    build = partial(architecture.build, architecture.read_config(settings, config.max_model_len))
     checkpoint = source.checkpoint()
+    is_headless = isinstance(checkpoint, SafetensorsCheckpoint) and checkpoint.is_headless
+    if is_headless:  # so that no head is looked for
+        settings = settings.with_values(tie_word_embeddings=True)
+    build = partial(architecture.build, architecture.read_config(settings, config.max_model_len))
     types = checkpoint.quantised_types()
     if types and config.quantize:
         raise ConfigError(
             f"{path} is already quantised ({', '.join(types)}): leave out --quantize, or name a "
             "file of floats."
         )
-    rehearse(build, checkpoint)
+    loaded = load_pooling(path, rehearse(build, checkpoint), checkpoint, backend)
     if rare := [name for name in types if name not in BLOCK_TYPES]:
         logger.warning("Converting %s to Q8_0, which takes more memory.", ", ".join(rare))
     weights = CheckpointWeights(checkpoint, backend, config.quantize)
@@ -68,12 +78,29 @@ def load_model(path: Path, config: EngineConfig, backend: Backend) -> LoadedMode
         logger.info(
             "Widened %d pairs of gate and up matrices that differ in type.", weights.unlike_gates
         )
+    if is_headless:
+        model.task = None
+    if config.max_model_len is None and (not model.state or (path / MODULE_LIST).exists()):
+        model.context_length = min(model.context_length, most_tokens(path) or model.context_length)
+    pooler = _after_final_norm(loaded.pooling, model) if loaded else None
     # The context length stands for the one choice that `max_model_len` makes: LongRoPE's factors.
     facts = [settings.given, checkpoint.digest(), config.quantize, model.context_length]
+    facts += loaded.facts if loaded else []
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
     weight_format = config.quantize or ", ".join(types) or "as stored"
     precision = _nearest_precision(types[0]) if types else config.quantize
-    return LoadedModel(model, weights.nbytes, weight_format, precision, digest, weights.adaptable)
+    return LoadedModel(
+        model, weights.nbytes, weight_format, precision, digest, weights.adaptable, pooler
+    )
+
+
+def _after_final_norm(pooling: Pooling, model: Model) -> Pooling:
+    """A decoder leaves that norm to its head, and calls it `norm`."""
+    if not model.state:
+        return pooling
+    norm = getattr(model, "norm", None)
+    assert isinstance(norm, Norm)
+    return replace(pooling, layers=[norm, *pooling.layers])
 
 
 def _nearest_precision(block_type: str) -> Quantization:

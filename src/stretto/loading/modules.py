@@ -7,6 +7,7 @@ from stretto.errors import ModelError
 from stretto.loading.folder import is_in_folder, read_json_value
 
 MODULE_LIST = "modules.json"
+WEIGHTS = "model.safetensors"
 _LIBRARY = "sentence_transformers."
 
 
@@ -17,7 +18,7 @@ class Module:
 
     def files(self) -> list[str]:
         """Those that Stretto reads from its folder, if they exist."""
-        names = ["config.json", *(["model.safetensors"] if self.kind == "Dense" else [])]
+        names = ["config.json", *([WEIGHTS] if self.kind in ("Dense", "LayerNorm") else [])]
         return [f"{self.path}/{name}" for name in names if self.path]
 
 

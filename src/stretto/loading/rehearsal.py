@@ -9,13 +9,15 @@ from numpy.typing import NDArray
 from stretto.backends.weights import Matrix, Stored, Vector, WeightFormat
 from stretto.loading.checkpoint import Checkpoint, split_halves
 from stretto.loading.weights import CheckpointWeights
-from stretto.models.model import Weights
+from stretto.models.model import Model, Weights
 
 
-def rehearse(build: Callable[[Weights], object], checkpoint: Checkpoint) -> None:
+def rehearse(build: Callable[[Weights], Model], checkpoint: Checkpoint) -> Model:
+    """Returns the model's outline: it has its sizes and its state, but cannot be run."""
     stand_in = _StandIn(checkpoint)
-    build(CheckpointWeights(stand_in, stand_in, None))
+    outline = build(CheckpointWeights(stand_in, stand_in, None))
     checkpoint.refuse_leftovers()
+    return outline
 
 
 @dataclass(frozen=True)

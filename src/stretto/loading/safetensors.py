@@ -17,6 +17,7 @@ from stretto.loading.checkpoint import FLOAT_TYPES, digest_tensors, map_bytes, s
 from stretto.loading.folder import is_in_folder, read_json
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_BARE_EMBEDDING = "embed_tokens.weight"
 
 
 @dataclass(frozen=True)
@@ -33,17 +34,11 @@ class SafetensorsCheckpoint:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        index = folder / "model.safetensors.index.json"
-        if not index.exists():
-            self._entries = _read_header(folder / "model.safetensors")
-            return
-        files = read_json(index).get("weight_map")
-        if not isinstance(files, dict) or not all(map(is_in_folder, files.values())):
-            raise ModelError(f"{index} does not map tensors to files in its folder.")
-        headers = {file: _read_header(folder / file) for file in sorted(set(files.values()))}
-        self._entries = {
-            name: headers[file][name] for name, file in files.items() if name in headers[file]
-        }
+        entries = _read_entries(folder)
+        # A decoder that was saved without its head also lacks the prefix of the rest.
+        self.is_headless = _BARE_EMBEDDING in entries and "lm_head.weight" not in entries
+        prefix = "model." if self.is_headless else ""
+        self._entries = {prefix + name: entry for name, entry in entries.items()}
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
@@ -106,6 +101,17 @@ def _float_type(name: str, entry: _Entry) -> tuple[FloatFormat, str]:
     if entry.end - entry.start != math.prod(entry.shape) * np.dtype(dtype).itemsize:
         raise ModelError(f"{where} does not fill its shape. Download the model again.")
     return format, dtype
+
+
+def _read_entries(folder: Path) -> dict[str, _Entry]:
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        return _read_header(folder / "model.safetensors")
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not all(map(is_in_folder, files.values())):
+        raise ModelError(f"{index} does not map tensors to files in its folder.")
+    headers = {file: _read_header(folder / file) for file in sorted(set(files.values()))}
+    return {name: headers[file][name] for name, file in files.items() if name in headers[file]}
 
 
 def _read_header(path: Path) -> dict[str, _Entry]:

@@ -26,14 +26,22 @@ class Architecture:
     model_type: str
     read_config: Callable[[Settings, int | None], Any]  # given the user's `max_model_len`
     build: Callable[[Any, Weights], Model]
+    # Other classes whose checkpoints hold the same layers, under another head or none.
+    aliases: tuple[str, ...] = ()
 
+
+_BERT_HEADS = ("ForSequenceClassification", "ForMaskedLM", "ForPreTraining")
 
 ARCHITECTURES = {
-    "LlamaForCausalLM": Architecture("llama", llama.read_llama, llama.Llama),
-    "MistralForCausalLM": Architecture("mistral", llama.read_mistral, llama.Llama),
-    "Qwen2ForCausalLM": Architecture("qwen2", qwen.read_qwen2, llama.Llama),
-    "Qwen3ForCausalLM": Architecture("qwen3", qwen.read_qwen3, llama.Llama),
-    "Gemma3ForCausalLM": Architecture("gemma3_text", gemma3.read_gemma3, gemma3.Gemma3),
+    "LlamaForCausalLM": Architecture("llama", llama.read_llama, llama.Llama, ("LlamaModel",)),
+    "MistralForCausalLM": Architecture(
+        "mistral", llama.read_mistral, llama.Llama, ("MistralModel",)
+    ),
+    "Qwen2ForCausalLM": Architecture("qwen2", qwen.read_qwen2, llama.Llama, ("Qwen2Model",)),
+    "Qwen3ForCausalLM": Architecture("qwen3", qwen.read_qwen3, llama.Llama, ("Qwen3Model",)),
+    "Gemma3ForCausalLM": Architecture(
+        "gemma3_text", gemma3.read_gemma3, gemma3.Gemma3, ("Gemma3TextModel",)
+    ),
     "Gemma3ForConditionalGeneration": Architecture("gemma3", gemma3.read_gemma3, gemma3.Gemma3),
     "MambaForCausalLM": Architecture("mamba", mamba.read_mamba, mamba.Mamba),
     "Mamba2ForCausalLM": Architecture("mamba2", mamba.read_mamba2, mamba.Mamba),
@@ -53,8 +61,15 @@ ARCHITECTURES = {
     "WhisperForConditionalGeneration": Architecture(
         "whisper", whisper.read_whisper, whisper.Whisper
     ),
-    "BertModel": Architecture("bert", bert.read_bert, bert.Bert),
-    "XLMRobertaModel": Architecture("xlm-roberta", bert.read_xlm_roberta, bert.Bert),
+    "BertModel": Architecture(
+        "bert", bert.read_bert, bert.Bert, tuple("Bert" + head for head in _BERT_HEADS)
+    ),
+    "XLMRobertaModel": Architecture(
+        "xlm-roberta",
+        bert.read_xlm_roberta,
+        bert.Bert,
+        tuple("XLMRoberta" + head for head in _BERT_HEADS),
+    ),
 }
 
 
@@ -62,7 +77,8 @@ def find_architecture(settings: Settings) -> Architecture:
     """Goes by `architectures`, and by `model_type` only where that is missing."""
     names, model_type = settings.texts("architectures"), settings.text("model_type", "unnamed")
     for name, architecture in ARCHITECTURES.items():
-        if name in names or (not names and model_type == architecture.model_type):
+        is_named = not {name, *architecture.aliases}.isdisjoint(names)
+        if is_named or (not names and model_type == architecture.model_type):
             return architecture
     raise ModelError(
         f"The architecture {names[0] if names else model_type!r} is not supported; "
