@@ -9,14 +9,16 @@ from pathlib import Path
 
 from benchmarks.environments import environment_python
 from benchmarks.errors import BenchmarkError
+from benchmarks.hardware import describe_cpu
 from benchmarks.processes import Program, call, running
 from benchmarks.timing import Timing
 from benchmarks.workloads import Request
 
 VERSION = "2026.4.1.0"
 TYPES = ("Q8_0", "Q4_0")  # of the files that it is compared on
+_FLOAT_KV = "bf16" if "avx512_bf16" in describe_cpu() else "f16"  # bf16 fails without it
 # Its hints for inference precision, input quantisation and pinning gain nothing over the defaults.
-SETTINGS = {f"{dtype} KV": {"KV_CACHE_PRECISION": dtype} for dtype in ("u8", "bf16")}
+SETTINGS = {f"{dtype} KV": {"KV_CACHE_PRECISION": dtype} for dtype in ("u8", _FLOAT_KV)}
 _SCHEDULER = {"enable_prefix_caching": True, "cache_size": 2, "max_num_batched_tokens": 1024}
 _DRIVER = Path(__file__).with_name("driver.py")
 
