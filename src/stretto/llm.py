@@ -1,7 +1,6 @@
 """The Python interface: `LLM` for batches in this process, and `AsyncLLM` for streams."""
 
 import itertools
-import logging
 import os
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -31,8 +30,6 @@ from stretto.params import LoRARequest, SamplingParams
 if TYPE_CHECKING:
     from stretto.front.async_engine import AsyncEngine
     from stretto.front.open_request import OpenRequest
-
-logger = logging.getLogger("stretto")
 
 _T = TypeVar("_T")
 _Adapter = LoRARequest | str | None  # a string is one of the names in `lora`
@@ -148,6 +145,7 @@ class LLM(_Configured):
         self,
         prompts: Prompt | Iterable[Prompt],
         *,
+        prompt_name: str | None = None,
         dimensions: int | None = None,
         truncate_prompt_tokens: int | None = None,
         lora_request: _Adapter = None,
@@ -157,7 +155,13 @@ class LLM(_Configured):
 
         batch = list(prompts) if _is_batch(prompts) else [prompts]
         return embed(
-            self._engine, self._request_ids, batch, dimensions, truncate_prompt_tokens, lora_request
+            self._engine,
+            self._request_ids,
+            batch,
+            dimensions,
+            truncate_prompt_tokens,
+            lora_request,
+            prompt_name,
         )
 
     def score(
@@ -209,35 +213,20 @@ class LLM(_Configured):
         lora_request: object,
         priority: int | Sequence[int] | None,
     ) -> list[RequestOutput]:
-        from stretto.front.report import Reporter, refused_output
+        from stretto.front.offline import answer_all
 
         all_params = _one_each("sampling_params", sampling_params, len(prompts))
         adapters = _one_each("lora_request", lora_request, len(prompts))
         priorities = _one_each("priority", 0 if priority is None else priority, len(prompts))
         client_ids = list(itertools.islice(self._request_ids, len(prompts)))
-        accepted: dict[str, OpenRequest] = {}
-        refused: dict[str, RequestError] = {}
         intake = self._engine.intake
-        for key, prompt, params, adapter, rank in zip(
-            client_ids, prompts, all_params, adapters, priorities, strict=True
-        ):
-            try:
-                source = intake.adapters.find(adapter)
-                accepted[key] = intake.open(key, read(prompt), params, rank, source)
-            except RequestError as error:
-                refused[key] = error
-        for key, refusal in refused.items():
-            if not accepted:
-                raise refusal
-            logger.warning("Request %s was refused: %s", key, refusal)
 
-        self._engine.run(list(accepted.values()))
-        return [
-            refused_output(key, refused[key])
-            if key in refused
-            else Reporter(accepted[key]).output()
-            for key in client_ids
-        ]
+        def open_request(index: int) -> "OpenRequest":
+            prompt, adapter = read(prompts[index]), intake.adapters.find(adapters[index])
+            key, params, rank = client_ids[index], all_params[index], priorities[index]
+            return intake.open(key, prompt, params, rank, adapter)
+
+        return answer_all(self._engine, client_ids, open_request)
 
 
 class AsyncLLM(_Configured):
