@@ -95,7 +95,7 @@ def test_every_form_of_prompt_gives_the_same_plain_ids(intake):
         None,
         {},
         {"prompt": 5},
-        {"prompt": "a", "multi_modal_data": {"image": []}},
+        {"prompt": "a", "multi_modal_data": ["image"]},
         {"prompt": "a", "cache_salt": "\ud800"},
         {"prompt_token_ids": 5},
         {"prompt_token_ids": [1.5]},

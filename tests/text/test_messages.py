@@ -23,7 +23,8 @@ from tests.text.vocabularies import seeded
         ([{"role": "user", "content": 5}], "messages[0].content"),
         ([{"role": "user", "content": "a", "name": 5}], "messages[0].name"),
         ([{"role": "user", "content": [{"type": "text"}]}], "messages[0].content[0].text"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "'image_url' content, but only"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "content[0] holds no image"),
+        ([{"role": "user", "content": "a", "images": ["b"]}], "images must be image_url parts"),
         ([{"role": "user", "content": [{"type": "input_audio"}]}], "'input_audio' content"),
         ([{"role": "assistant", "tool_calls": "f"}], "messages[0].tool_calls must"),
         ([{"role": "assistant", "tool_calls": [{"function": {}}]}], "[0].function.name"),
@@ -37,7 +38,7 @@ def test_a_bad_message_is_refused_by_its_place(messages, reason):
 
 def test_null_fields_and_empty_calls_are_as_if_absent():
     sent = {"role": "assistant", "content": "a", "tool_calls": [], "audio": None, "refusal": None}
-    assert read_messages([sent]) == [{"role": "assistant", "content": "a"}]
+    assert read_messages([sent]).messages == [{"role": "assistant", "content": "a"}]
 
 
 def test_the_older_form_of_a_call_is_read_as_the_newer():

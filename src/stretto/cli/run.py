@@ -6,10 +6,12 @@ import sys
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
+from stretto.cli.attachments import Attachment, attach, read_typed_path
 from stretto.cli.flags import engine_command, only_adapter
 from stretto.cli.terminal import show
 from stretto.config import EngineConfig
@@ -33,6 +35,18 @@ def run(
     raw: Annotated[
         bool, Option("--raw", help="Continue the prompt, with no chat template.")
     ] = False,
+    image: Annotated[
+        list[str] | None, Option(help="An image to ask about. Repeat it for more.", metavar="FILE")
+    ] = None,
+    detail: Annotated[
+        Literal["auto", "low", "high"], Option(help="With low, images take fewer tokens.")
+    ] = "auto",
+    audio: Annotated[
+        Path | None, Option(help="Transcribe this recording, with Whisper.", metavar="FILE")
+    ] = None,
+    language: Annotated[
+        str | None, Option(help="The recording's language, such as en. By default, detected.")
+    ] = None,
     max_tokens: Annotated[int | None, Option(help="The most tokens in an answer.")] = None,
     temperature: Annotated[float | None, Option(help="0 always takes the likeliest token.")] = None,
     top_k: Annotated[int | None, Option(help="Draw from this many likeliest tokens.")] = None,
@@ -42,7 +56,7 @@ def run(
     seed: Annotated[int | None, Option(help="The same seed gives the same answer.")] = None,
     stop: Annotated[list[str] | None, Option(help="End at this text. Repeat it for more.")] = None,
 ) -> None:
-    """Answer one prompt, or chat in the terminal.
+    """Answer one prompt, chat in the terminal, or transcribe a recording.
 
     A sampling flag that is left out takes its value from the model's generation config.
     """
@@ -56,6 +70,19 @@ def run(
         seed=seed,
         stop=stop,
     )
+    if audio is not None:
+        samples_otherwise = params != SamplingParams(temperature=temperature, seed=seed)
+        if image or raw or system is not None or detail != "auto" or samples_otherwise:
+            raise ConfigError(
+                "--audio takes a PROMPT, --language, --temperature and --seed. Leave out the "
+                "other flags for images, chats and sampling."
+            )
+        from stretto.cli.transcribe import transcribe_file
+
+        transcribe_file(config, audio, prompt, language, temperature=temperature, seed=seed)
+        return
+    if language is not None:
+        raise ConfigError("--language is that of a recording. Give --audio, or leave it out.")
     if raw and system is not None:
         raise ConfigError("--raw has no chat to put --system in. Leave one of them out.")
     if prompt is None and (raw or sys.stdin is None or not sys.stdin.isatty()):
@@ -66,19 +93,29 @@ def run(
             "to chat."
         )
     adapter = only_adapter(config)
+    read_image = partial(attach, config, detail)
+    images = [read_image(name) for name in image or ()]
 
     from stretto.front.local_engine import LocalEngine
+    from stretto.front.tasks import require_task
 
     engine = LocalEngine.load(config)
+    require_task(engine.intake.info, "generate")
+    if images and engine.intake.codec.vision is None:
+        engine.intake.codec.refuse_images("--image")
     answer = partial(_answer, engine, params, adapter)
     raw = raw or (system is None and engine.intake.codec.template.is_absent)
     history: list[Message] = [] if system is None else [{"role": "system", "content": system}]
     if prompt is None:
-        _chat(answer, history, raw)
+        _chat(answer, history, raw, images, read_image)
     elif raw:
-        answer(RawPrompt(prompt))
+        answer(RawPrompt(prompt, images=images))
     else:
-        answer(ChatPrompt([*history, {"role": "user", "content": prompt}]))
+        answer(ChatPrompt([*history, _question(prompt, images)]))
+
+
+def _question(text: str, images: list[Attachment]) -> Message:
+    return {"role": "user", "content": [*images, text]}
 
 
 def _read_standard_input() -> str:
@@ -89,30 +126,43 @@ def _read_standard_input() -> str:
 
 
 def _chat(
-    answer: Callable[[RawPrompt | ChatPrompt], str], opening: list[Message], raw: bool
+    answer: Callable[[RawPrompt | ChatPrompt], str],
+    opening: list[Message],
+    raw: bool,
+    first_images: list[Attachment],
+    read_image: Callable[[str], Attachment],
 ) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  (importing it gives `input` line editing and a history)
 
     if raw:
         _note("This model has no chat template, so each line is a prompt by itself.")
-    _note("Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D leaves.")
-    history = opening
+    _note(
+        "Ctrl-C stops an answer, /image FILE shows an image, /clear starts afresh, Ctrl-D leaves."
+    )
+    history, images = opening, first_images  # the images wait for the next question
     while (line := _ask()) is not None:
+        command, _, argument = line.strip().partition(" ")
         if line.strip() == "/clear":
-            history = opening
-        elif line.strip():
-            turn = [*history, {"role": "user", "content": line}]
+            history, images = opening, first_images
+        elif command == "/image":
             try:
-                reply = answer(RawPrompt(line) if raw else ChatPrompt(turn))
+                images = [*images, read_image(read_typed_path(argument))]
+            except RequestError as error:
+                _note(str(error))
+        elif command:
+            turn = [*history, _question(line, images)]
+            try:
+                reply = answer(RawPrompt(line, images=images) if raw else ChatPrompt(turn))
             except KeyboardInterrupt:
                 _note("Stopped. That turn is left out of the chat.")
             except RequestError as error:
-                if error.code != "context_length_exceeded":
+                if error.code != "context_length_exceeded" and not images:
                     raise
-                _note(f"{error} /clear starts afresh.")
+                _note(f"{error} That turn is left out of the chat. /clear starts afresh.")
+                images = []
             else:
-                history = [*turn, {"role": "assistant", "content": reply}]
+                history, images = [*turn, {"role": "assistant", "content": reply}], []
 
 
 def _ask() -> str | None:

@@ -14,6 +14,7 @@ from stretto.front.codec import Codec
 from stretto.front.open_request import OpenRequest
 from stretto.front.prompts import ChatPrompt, RawPrompt
 from stretto.front.record import ChoiceRecord, RequestRecord
+from stretto.front.tasks import require_task
 from stretto.params import SamplingParams
 from stretto.sampling.processor import LogitsProcessor
 from stretto.stages.stage import StageInfo
@@ -53,11 +54,16 @@ class Intake:
     ) -> OpenRequest:
         """Raises `RequestError` if the request cannot be honoured."""
         arrived_at_s = time.monotonic()
+        require_task(self.info, "generate")
         if params is None:
             params = SamplingParams()
-        _check_options(params, priority, prompt.cache_salt)
+        check_options(params, priority, prompt.cache_salt)
         encoded = self.codec.encode(prompt)
         field = "messages" if isinstance(prompt, ChatPrompt) else "prompt"
+        album = encoded.album
+        image_tokens = album.tokens if album else 0
+        if image_tokens and not self.info.takes_images:
+            self.codec.refuse_images(field)
         if not encoded.token_ids and isinstance(prompt, ChatPrompt):
             raise RequestError(
                 "The chat template made no text of these messages. Check it, or give another "
@@ -71,7 +77,7 @@ class Intake:
             _check_encoder_input(prompt, params)
             encoder_ids, prompt_ids = encoded.token_ids, [self.info.decoder_start_id]
         self._check_vocabulary(field, encoded.token_ids)
-        room = self._room(len(encoder_ids) + len(prompt_ids), params, field)
+        room = self._room(len(encoder_ids) + len(prompt_ids), image_tokens, params, field)
         self._check_vocabulary("logit_bias", params.logit_bias)
         self._check_vocabulary("allowed_token_ids", params.allowed_token_ids)
         self._check_vocabulary("stop_token_ids", params.stop_token_ids)
@@ -79,6 +85,7 @@ class Intake:
         bad_word_ids = self.codec.tokenizer.bad_word_ids(params.bad_words or [])
         _check_a_token_is_left(params, bad_word_ids)
         self._ask_processors(params)
+        media, axes = album.media(len(prompt_ids), prompt.cache_salt) if album else ([], None)
         request = Request(
             request_id=uuid.uuid4().hex,  # never the client's, which two requests may share
             prompt_token_ids=prompt_ids,
@@ -88,6 +95,8 @@ class Intake:
             cache_salt=prompt.cache_salt,
             adapter=adapter,
             encoder_token_ids=encoder_ids,
+            media=media,
+            axes=axes,
         )
         record = RequestRecord(
             request=request,
@@ -99,14 +108,17 @@ class Intake:
         )
         return OpenRequest(record, self.codec)
 
-    def _room(self, input_tokens: int, params: SamplingParams, field: str) -> int:
+    def _room(
+        self, input_tokens: int, image_tokens: int, params: SamplingParams, field: str
+    ) -> int:
         """Returns how many tokens of the context are left for the answer."""
         room = self.info.max_model_len - input_tokens
         if room < (0 if params.max_tokens == 0 else 1):
+            images = f' Its images take {image_tokens}: send fewer, or set their detail to "low".'
             raise RequestError(
                 f"This model's maximum context length is {self.info.max_model_len} tokens, for "
                 f"prompt and answer together, but the prompt has {input_tokens} tokens. "
-                f"Shorten the {field}.",
+                f"Shorten the {field}.{images if image_tokens else ''}",
                 field,
                 code="context_length_exceeded",
             )
@@ -154,7 +166,7 @@ class Intake:
                 ) from error
 
 
-def _check_options(params: object, priority: object, cache_salt: object) -> None:
+def check_options(params: object, priority: object, cache_salt: object) -> None:
     if not isinstance(params, SamplingParams):
         raise RequestError(f"Expected a SamplingParams, but got {params!r:.80}.", "sampling_params")
     if type(priority) is not int or not -(2**63) <= priority < 2**63:

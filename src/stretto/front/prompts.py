@@ -3,18 +3,23 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 from stretto.errors import RequestError
+
+if TYPE_CHECKING:
+    from stretto.front.vision import Album
 
 
 class TextPrompt(TypedDict):
     prompt: str
+    multi_modal_data: NotRequired[Mapping[str, Any] | None]
     cache_salt: NotRequired[str | None]
 
 
 class TokensPrompt(TypedDict):
     prompt_token_ids: Sequence[int]
+    multi_modal_data: NotRequired[Mapping[str, Any] | None]
     cache_salt: NotRequired[str | None]
 
 
@@ -29,6 +34,7 @@ class RawPrompt:
     content: str | list[int]
     cache_salt: str | None = None
     add_special_tokens: bool = True
+    images: Sequence[object] = ()
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,7 @@ class EncodedPrompt:
     token_ids: list[int]
     text: str | None  # None if it came as ids
     is_continued: bool  # the answer joins this text, so its first token keeps a leading space
+    album: "Album | None" = None  # set if the model reads images
 
 
 def read_prompt(prompt: object) -> RawPrompt:
@@ -57,13 +64,37 @@ def read_prompt(prompt: object) -> RawPrompt:
         return RawPrompt(prompt)
     if not isinstance(prompt, Mapping):
         raise _wrong_shape(prompt)
-    salt = prompt.get("cache_salt")
-    keys = {key for key, value in prompt.items() if value is not None} - {"cache_salt"}
+    salt, images = prompt.get("cache_salt"), _read_images(prompt.get("multi_modal_data"))
+    keys = {key for key, value in prompt.items() if value is not None}
+    keys -= {"cache_salt", "multi_modal_data"}
     if keys == {"prompt"} and isinstance(prompt["prompt"], str):
-        return RawPrompt(prompt["prompt"], salt)
+        return RawPrompt(prompt["prompt"], salt, images=images)
     if keys == {"prompt_token_ids"}:
-        return RawPrompt(_read_token_ids(prompt["prompt_token_ids"]), salt)
+        return RawPrompt(_read_token_ids(prompt["prompt_token_ids"]), salt, images=images)
     raise _wrong_shape(prompt)
+
+
+def _read_images(media: object) -> Sequence[object]:
+    if media is None:
+        return ()
+    if not isinstance(media, Mapping):
+        raise RequestError(
+            f"A prompt's multi_modal_data must be like {{'image': [...]}}, but is {media!r:.80}.",
+            "prompt",
+        )
+    for kind, given in media.items():
+        if kind != "image" and given is not None:
+            remedy = (
+                "Use LLM.transcribe, with a Whisper model." if kind == "audio" else "Remove it."
+            )
+            raise RequestError(
+                f"multi_modal_data holds {kind!r:.40}, but a prompt takes only 'image'. {remedy}",
+                "prompt",
+            )
+    images = media.get("image")
+    if images is None:
+        return ()
+    return tuple(images) if isinstance(images, list | tuple) else (images,)
 
 
 def _read_token_ids(values: Any) -> list[int]:
@@ -81,6 +112,6 @@ def _read_token_ids(values: Any) -> list[int]:
 def _wrong_shape(prompt: object) -> RequestError:
     return RequestError(
         'A prompt must be a string, {"prompt": text} or {"prompt_token_ids": ids}, with an '
-        f'optional "cache_salt", but is {prompt!r:.120}.',
+        f'optional "multi_modal_data" and "cache_salt", but is {prompt!r:.120}.',
         "prompt",
     )

@@ -7,14 +7,20 @@ from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
+from starlette.requests import Request
 
+from stretto.config import format_bytes
 from stretto.errors import RequestError
+from stretto.media.images.limits import MOST_REQUEST_BYTES
 from stretto.params import RequestOutputKind, SamplingParams
+from stretto.server.errors import HTTPError
 from stretto.text.tokenizer import well_formed
 
 Fields = dict[str, Any]
 _T = TypeVar("_T")
 _S = TypeVar("_S", bound=msgspec.Struct)
+
+MOST_BODY_BYTES = MOST_REQUEST_BYTES * 3 // 2  # the images in base64, and the text around them
 
 # These go to `SamplingParams` as they come, and it checks them. The rest differ on the wire.
 _PLAIN_PARAMS = {field.name for field in dataclasses.fields(SamplingParams)} - {
@@ -44,7 +50,22 @@ class GenerationBody(msgspec.Struct, frozen=True, kw_only=True):
     request_id: str | None = None
 
 
-def read_fields(body: bytes) -> Fields:
+async def receive_fields(request: Request) -> Fields:
+    """Like `read_fields`, but it stops reading a body that is too large."""
+    declared = int(request.headers.get("content-length", 0))
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if max(declared, len(body)) > MOST_BODY_BYTES:
+            raise HTTPError(
+                413,
+                f"The request's body is larger than {format_bytes(MOST_BODY_BYTES)}, which is the "
+                "limit. Send fewer images, or scale them down.",
+            )
+    return read_fields(body)
+
+
+def read_fields(body: bytes | bytearray) -> Fields:
     """Parses a JSON object. A field that is `null` is left out, as if it had not been sent."""
     try:
         parsed = _parse(body)
@@ -62,7 +83,7 @@ def without_nulls(value: _T) -> _T:
     return cast(_T, {name: member for name, member in value.items() if member is not None})
 
 
-def _parse(body: bytes) -> Any:
+def _parse(body: bytes | bytearray) -> Any:
     try:
         return msgspec.json.decode(body)
     except msgspec.DecodeError:

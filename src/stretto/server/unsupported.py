@@ -37,6 +37,8 @@ _UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
     "store": ("completions are never stored", ()),
     "truncate_prompt_tokens": ("prompts are never cut", ()),
     "prompt_embeds": ("a prompt must be text or token ids", ()),
+    "multi_modal_data": ("images go in a chat, as image_url parts", ()),
+    "mm_processor_kwargs": ("an image's size is set by its detail", ()),
     "documents": ("a template's variables go in chat_template_kwargs", ()),
     "return_token_ids": ("replies hold no token ids", ()),
     "return_tokens_as_token_ids": ("replies hold no token ids", ()),

@@ -1,12 +1,14 @@
 """Turns a chat into a prompt, with the model's own template."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from stretto.errors import ConfigError, ModelError, RequestError
 from stretto.text.control import ControlGuard, new_mark
 from stretto.text.habits import Habits
+from stretto.text.markup import ImageMarkup
 from stretto.text.messages import Message, map_strings, read_messages
+from stretto.text.parts import IMAGE_MARK, ImagePart
 from stretto.text.source import TextSource
 from stretto.text.templates import DEFAULT, TOOL_USE, read_override
 from stretto.text.tokenizer import Tokenizer, starting_with, well_formed
@@ -15,6 +17,9 @@ _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _UNSET = {"tools": None, "documents": None, "add_generation_prompt": False}
 
 _ABSENT = "This model has no chat template."
+
+# Returns the text that replaces each image's marker, or refuses the images.
+ShowImages = Callable[[Sequence[ImagePart]], list[str]]
 
 
 class ChatTemplate:
@@ -25,11 +30,12 @@ class ChatTemplate:
         tokenizer: Tokenizer,
         sources: Mapping[str, str],
         trust_control_tokens: bool = False,
+        markup: ImageMarkup | None = None,
         why_none: str = _ABSENT,
     ) -> None:
         """Compiles `sources`, the templates by name. Without one, chats get `why_none`."""
         self._templates = {
-            name: _Template(source, tokenizer, trust_control_tokens)
+            name: _Template(source, tokenizer, trust_control_tokens, markup)
             for name, source in sources.items()
             if name in (DEFAULT, TOOL_USE)
         }
@@ -48,11 +54,12 @@ class ChatTemplate:
         tokenizer: Tokenizer,
         override: str | None = None,
         trust_control_tokens: bool = False,
+        markup: ImageMarkup | None = None,
     ) -> Self:
         """A model whose own template is missing or broken still loads, and serves raw prompts."""
         try:
             sources = model.templates() if override is None else read_override(override)
-            return cls(tokenizer, sources, trust_control_tokens)
+            return cls(tokenizer, sources, trust_control_tokens, markup)
         except ModelError as error:
             if override is not None:
                 raise ConfigError(f"--chat-template cannot be used. {error}") from error
@@ -66,19 +73,23 @@ class ChatTemplate:
         continue_final_message: bool = False,
         tools: object = None,
         chat_template_kwargs: object = None,
+        show_images: ShowImages | None = None,
     ) -> tuple[str, list[int]]:
         """Checks the arguments, and returns the prompt's text and its token ids.
 
         `continue_final_message` ends the prompt with that message's last character, whatever
-        `add_generation_prompt` says.
+        `add_generation_prompt` says. The text keeps one marker for each image.
         """
-        chat = read_messages(messages)
+        chat, images = read_messages(messages)
         tool_list = _read_tools(tools)
         variables = _read_variables(chat_template_kwargs)
         template = self._choose(has_tools=tool_list is not None)
         variables["tools"] = tool_list
         variables["add_generation_prompt"] = add_generation_prompt and not continue_final_message
-        return template.encode(chat, variables, continue_final_message)
+        if images and show_images is None:
+            raise images[0].refuse("is an image, but only text is taken here. Remove it.")
+        shown = show_images(images) if images and show_images else []
+        return template.encode(chat, variables, continue_final_message, shown)
 
     def _choose(self, has_tools: bool) -> "_Template":
         name = TOOL_USE if has_tools and TOOL_USE in self._templates else DEFAULT
@@ -99,7 +110,13 @@ class ChatTemplate:
 class _Template:
     """One compiled template, with what it expects and the tokens that it keeps for itself."""
 
-    def __init__(self, source: str, tokenizer: Tokenizer, trust_control_tokens: bool) -> None:
+    def __init__(
+        self,
+        source: str,
+        tokenizer: Tokenizer,
+        trust_control_tokens: bool,
+        markup: ImageMarkup | None,
+    ) -> None:
         from jinja2 import TemplateSyntaxError
 
         from stretto.text.jinja import compile_template
@@ -111,16 +128,20 @@ class _Template:
         self.takes_tools = "tools" in names
         self._named_tokens = tokenizer.named_tokens
         self._start = tokenizer.conventions.before_chat
+        self._markup = markup
         self._habits = Habits.probe(source, self._render_probe)
         control_ids = () if trust_control_tokens else self._control_ids(tokenizer)
         self._guard = ControlGuard(tokenizer, control_ids)
         self._end_mark = new_mark()
 
     def encode(
-        self, chat: list[Message], variables: dict[str, Any], continues: bool
+        self, chat: list[Message], variables: dict[str, Any], continues: bool, images: list[str]
     ) -> tuple[str, list[int]]:
         chat = self._marked(chat, "messages")
-        chat = self._habits.fit(self._with_end_mark(chat) if continues else chat)
+        chat = self._habits.fit(
+            self._with_end_mark(chat) if continues else chat,
+            self._markup.written if self._markup else "",
+        )
         variables = {
             name: self._marked(value, "tools" if name == "tools" else "chat_template_kwargs")
             for name, value in variables.items()
@@ -137,8 +158,15 @@ class _Template:
             if not found:
                 raise _cannot_continue("the chat template leaves out the last message's text")
             text = text.replace(self._end_mark, "")
-        text, ids = self._guard.encode(text)
-        return text, starting_with(self._start, ids)
+        _, ids = self._guard.encode(self._with_images(text, images))
+        return self._guard.unmark(text), starting_with(self._start, ids)
+
+    def _with_images(self, marked: str, images: list[str]) -> str:
+        if self._markup is None:
+            return marked
+        if (markers := marked.count(self._markup.marker)) != len(images):
+            raise _misplaced_images(self._markup.marker, markers, len(images))
+        return self._markup.expand(marked, images)
 
     def _render(self, chat: list[Message], variables: Mapping[str, Any]) -> str:
         return self._template.render(
@@ -152,7 +180,11 @@ class _Template:
             return self._render(chat, {"tools": []})
 
     def _marked(self, value: Any, param: str) -> Any:
-        return map_strings(value, lambda text: self._guard.mark(well_formed(text)), param)
+        def mark(text: str) -> str:
+            # A template may take the images out, and put the texts between them side by side.
+            return IMAGE_MARK.join(map(self._guard.mark, well_formed(text).split(IMAGE_MARK)))
+
+        return map_strings(value, mark, param)
 
     def _with_end_mark(self, chat: list[Message]) -> list[Message]:
         """The mark shows where to cut, and keeps a template from trimming the space before it."""
@@ -165,6 +197,7 @@ class _Template:
         """The special tokens, and any turn markers that the vocabulary does not flag as such."""
         chat = [{"role": role, "content": "."} for role in ("user", "assistant", "user")]
         frame = self._habits.attempt(self._render_probe, chat) or ""
+        frame += "".join(self._markup.controls) if self._markup else ""
         return tokenizer.special_token_ids | {
             token_id
             for token_id, token in tokenizer.added_tokens.items()
@@ -178,6 +211,18 @@ def _cannot_continue(reason: str) -> RequestError:
     return RequestError(
         f"continue_final_message cannot be honoured, because {reason}. Leave it out.",
         param="continue_final_message",
+    )
+
+
+def _misplaced_images(marker: str, markers: int, images: int) -> RequestError:
+    if markers < images:
+        remedy = "The chat template leaves some out: put them in user messages"
+    else:
+        remedy = "A message or the chat template writes too many: take them out"
+    return RequestError(
+        f"The messages hold {images} image(s), but their prompt has {markers} {marker} marker(s). "
+        f"{remedy}, or give another template with --chat-template.",
+        param="messages",
     )
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from stretto.text.messages import Message
+from stretto.text.parts import IMAGE_MARK, as_parts
 
 Render = Callable[[list[Message]], str]
 
@@ -26,6 +27,8 @@ class Habits:
     """What one template expects. With the defaults, messages reach it as they are."""
 
     wants_parts: bool = False  # content as a list, never a string
+    takes_parts: bool = True
+    results_take_parts: bool = True
     knows_developer: bool = True
     shows_first_system: bool = True
     shows_later_systems: bool = True  # each in its place
@@ -41,7 +44,7 @@ class Habits:
         if not habits._shows(render, _chat("user")):
             habits = replace(habits, wants_parts=True)
             if not habits._shows(render, _chat("user")):
-                return cls(knows_developer=habits.knows_developer)
+                return cls(knows_developer=habits.knows_developer, takes_parts=False)
 
         if not habits._shows(render, _chat("developer", "user", "assistant", "user")):
             habits = replace(habits, knows_developer=False)
@@ -54,10 +57,14 @@ class Habits:
             shows_later_systems=habits._shows(render, later),
         )._probe_calls(render)
         result = habits.attempt(render, _tool_chat())
-        return replace(habits, shows_results=result is not None and "probe3" in result)
+        habits = replace(habits, shows_results=result is not None and "probe3" in result)
+        return habits._probe_parts(render)
 
-    def fit(self, messages: list[Message]) -> list[Message]:
-        """Rewrites `messages` so that the template shows all of their text."""
+    def fit(self, messages: list[Message], image_text: str = "") -> list[Message]:
+        """Rewrites `messages` so that the template shows all of their text.
+
+        `image_text` stands for an image where the template takes only strings.
+        """
         if not self.knows_developer:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         if self.wants_short_ids:
@@ -72,12 +79,7 @@ class Habits:
                 messages = _give_to_user(messages, _SYSTEM_ROLES)
         if not self.shows_results:
             messages = _give_to_user(messages, ("tool",))
-        if self.wants_parts:
-            messages = [
-                m | {"content": [{"type": "text", "text": m["content"]}]} if m["content"] else m
-                for m in messages
-            ]
-        return messages
+        return [self._fit_content(message, image_text) for message in messages]
 
     def attempt(self, render: Render, messages: list[Message]) -> str | None:
         """The rendered chat, or `None` if the template raises."""
@@ -100,6 +102,24 @@ class Habits:
             if "probe2" in text and not _has_python_repr(text):
                 return habits
         return replace(self, shows_calls=False)
+
+    def _probe_parts(self, render: Render) -> Self:
+        in_parts = replace(self, wants_parts=True)
+        result = in_parts.attempt(render, _tool_chat()) or ""
+        return replace(
+            self,
+            takes_parts=in_parts._shows(render, _chat("user")),
+            results_take_parts="probe3" in result and ": 'probe3'" not in result,
+        )
+
+    def _fit_content(self, message: Message, image_text: str) -> Message:
+        content = message["content"]
+        if not content and "tool_calls" in message:
+            return message
+        takes_parts = self.results_take_parts if message["role"] == "tool" else self.takes_parts
+        if self.wants_parts or (takes_parts and IMAGE_MARK in content):
+            return message | {"content": as_parts(content)}
+        return message | {"content": content.replace(IMAGE_MARK, image_text)}
 
     def _fit_calls(self, message: Message) -> Message:
         message = dict(message)

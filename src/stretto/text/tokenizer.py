@@ -54,6 +54,7 @@ class Tokenizer:
         """Takes `backend` over. `named_tokens` maps names such as `eos_token` to their text."""
         backend.no_truncation()
         backend.no_padding()
+        self.framer = backend.post_processor  # it also knows how two texts are joined
         backend.post_processor = None  # it would also trim the tokens' offsets
         self.backend = backend
         self.named_tokens = dict(named_tokens)
@@ -216,8 +217,9 @@ def _place_spaces_as_configured(
 
 
 def _split_words_as_t5_does(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
-    """T5 has never seen a space that starts no word, and some tokenizer.json files keep those."""
-    if config.get("tokenizer_class") in ("T5Tokenizer", "T5TokenizerFast"):
+    """These have never seen a space that starts no word, which some tokenizer.json files keep."""
+    name = str(config.get("tokenizer_class")).removesuffix("Fast")
+    if name in ("T5Tokenizer", "XLMRobertaTokenizer"):
         steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
         backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
 

@@ -11,7 +11,7 @@ from stretto.front.open_request import OpenRequest, Piece
 from stretto.front.prompts import ChatPrompt
 from stretto.params import MAX_LOGPROBS, SamplingParams
 from stretto.server.delivery import Delivery
-from stretto.server.fields import Fields, GenerationBody, read_body, read_fields, read_params
+from stretto.server.fields import Fields, GenerationBody, read_body, read_params, receive_fields
 from stretto.server.logprobs import chat_logprobs, prompt_logprobs
 from stretto.server.reply import OpenAIReply, reply_id
 from stretto.server.service import Service
@@ -32,7 +32,7 @@ class ChatBody(GenerationBody, frozen=True, kw_only=True):
 @router.post("/v1/chat/completions")
 async def create_chat_completion(request: Request) -> Response:
     service = Service.of(request)
-    fields = read_fields(await request.body())
+    fields = await receive_fields(request)
     body = read_body(fields, ChatBody)
     engine, model = service.engine, service.model(body.model)
     params = _read_params(fields, body)

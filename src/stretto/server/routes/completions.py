@@ -14,7 +14,7 @@ from stretto.front.prompts import RawPrompt
 from stretto.front.record import RequestRecord
 from stretto.params import MAX_LOGPROBS, SamplingParams
 from stretto.server.delivery import Delivery
-from stretto.server.fields import Fields, GenerationBody, read_body, read_fields, read_params
+from stretto.server.fields import Fields, GenerationBody, read_body, read_params, receive_fields
 from stretto.server.logprobs import CompletionLogprobs, prompt_logprobs
 from stretto.server.reply import OpenAIReply, reply_id
 from stretto.server.service import Service
@@ -36,7 +36,7 @@ class CompletionBody(GenerationBody, frozen=True, kw_only=True):
 @router.post("/v1/completions")
 async def create_completion(request: Request) -> Response:
     service = Service.of(request)
-    fields = read_fields(await request.body())
+    fields = await receive_fields(request)
     body = read_body(fields, CompletionBody)
     engine, model = service.engine, service.model(body.model)
     if body.echo and engine.intake.info.decoder_start_id is not None:

@@ -1,0 +1,1 @@
+"""Turns the images that users send into what a vision encoder takes."""
