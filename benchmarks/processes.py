@@ -1,6 +1,7 @@
 """Runs other programs, quietly unless they fail, and leaves none of them behind."""
 
 import contextlib
+import os
 import shlex
 import subprocess
 import tempfile
@@ -65,6 +66,19 @@ def call(*words: object) -> str:
         if status := program.process.wait():
             raise program.failure(f"failed with status {status}")
         return program.log.read_text(errors="replace")
+
+
+def without_network() -> tuple[str, ...]:
+    """The words to put before any command that imports a peer which has telemetry."""
+    words = ("unshare", "-n") if os.geteuid() == 0 else ("unshare", "--map-root-user", "-n")
+    try:
+        call(*words, "true")
+    except BenchmarkError as error:
+        raise BenchmarkError(
+            f"A peer that has telemetry is only run under `{' '.join(words)}`, which does not work "
+            f"here. To leave OpenVINO out, use `--sides stretto llama.cpp`.\n{error}"
+        ) from error
+    return words
 
 
 def _stop(program: Program) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 from benchmarks.environments import environment_python
 from benchmarks.errors import BenchmarkError
 from benchmarks.hardware import describe_cpu
-from benchmarks.processes import Program, call, running
+from benchmarks.processes import Program, running, without_network
 from benchmarks.timing import Timing
 from benchmarks.workloads import Request
 
@@ -48,19 +47,6 @@ def peer_python() -> Path:
     return environment_python(
         f"openvino-genai-{VERSION}", f"openvino-genai=={VERSION}", torch=False
     )
-
-
-def without_network() -> tuple[str, ...]:
-    """The words to put before any command that imports OpenVINO, which has telemetry."""
-    words = ("unshare", "-n") if os.geteuid() == 0 else ("unshare", "--map-root-user", "-n")
-    try:
-        call(*words, "true")
-    except BenchmarkError as error:
-        raise BenchmarkError(
-            f"OpenVINO has telemetry, so it is only run under `{' '.join(words)}`, which does not "
-            f"work here. Leave it out with `--sides stretto llama.cpp`.\n{error}"
-        ) from error
-    return words
 
 
 @contextlib.contextmanager
