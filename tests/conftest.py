@@ -7,6 +7,7 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 from stretto.loading.hub import resolve_model  # noqa: E402
+from tests.support.encoders import build_encoder  # noqa: E402
 from tests.support.models import FAMILIES, build_model  # noqa: E402
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,5 +26,16 @@ def small_model(tmp_path_factory):
     @cache
     def folder(family="llama", dtype="float32"):
         return build_model(tmp_path_factory.mktemp(family), FAMILIES[family], dtype)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def small_encoder(tmp_path_factory):
+    """The same for one of transformers' BERT and XLM-RoBERTa classes, with a tokenizer."""
+
+    @cache
+    def folder(architecture="BertModel"):
+        return build_encoder(tmp_path_factory.mktemp(architecture), architecture)
 
     return folder

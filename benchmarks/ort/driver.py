@@ -21,7 +21,7 @@ def fuse(source: str, destination: str, precision: str) -> None:
     from onnxruntime.quantization import quantize_dynamic
     from onnxruntime.transformers.optimizer import optimize_model
 
-    optimize_model(source, model_type="bert").save_model_to_file(destination)
+    optimize_model(source, model_type="bert", opt_level=0).save_model_to_file(destination)
     if precision == "int8":
         options = {"DefaultTensorType": 1}  # float, for the fused ops whose types are not inferred
         # Without the reduced range, its products overflow on x86 without VNNI.

@@ -59,6 +59,11 @@ class Speeds(NamedTuple):
 def measure_speeds(
     engine: LocalEngine, adapter: str | None, input_len: int, output_len: int, batch_size: int
 ) -> Speeds:
+    if "generate" not in (tasks := engine.stage.info.tasks):
+        raise ConfigError(
+            f"stretto bench times the generation of text, and this model can only "
+            f"{' and '.join(tasks)}. Name a language model."
+        )
     start_tokens = 0 if engine.stage.info.decoder_start_id is None else 1
     needed = start_tokens + max(input_len + 1, _STREAM_PROMPT_TOKENS + output_len)
     if needed > (context := engine.stage.info.max_model_len):

@@ -1,5 +1,87 @@
 """/v1/embeddings."""
 
-from fastapi import APIRouter
+import base64
+from functools import partial
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request, Response
+
+from stretto.errors import RequestError
+from stretto.front.intake import Intake
+from stretto.front.prompts import RawPrompt
+from stretto.front.retrieval.jobs import Embedding, Vector
+from stretto.front.tasks import require_task
+from stretto.server.fields import read_body, receive_fields
+from stretto.server.retrieval import PoolingBody, Work, answer, check_size
+from stretto.server.service import Service
 
 router = APIRouter()
+
+_MOST_INPUTS = 2048  # OpenAI's limit
+
+
+class EmbeddingBody(PoolingBody, frozen=True, kw_only=True):
+    input: str | list[str | int | list[int]]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    prompt_name: str | None = None
+    add_special_tokens: bool = True
+    own_token_ids: bool = False
+
+
+@router.post("/v1/embeddings")
+async def create_embeddings(request: Request) -> Response:
+    body = read_body(await receive_fields(request), EmbeddingBody)
+    intake = Service.of(request).engine.intake
+    return await answer(request, body, "embd", partial(_prepare, intake, body))
+
+
+def _prepare(intake: Intake, body: EmbeddingBody) -> Work:
+    require_task(intake.info, "embed")
+    job = Embedding(
+        intake,
+        [RawPrompt(each, body.cache_salt, body.add_special_tokens) for each in _contents(body)],
+        "input",
+        dimensions=body.dimensions,
+        truncate_prompt_tokens=body.truncate_prompt_tokens,
+        prompt_name=body.prompt_name,
+    )
+    spell = _as_base64 if body.encoding_format == "base64" else _as_floats
+
+    def reply(vectors: list[Vector]) -> dict[str, Any]:
+        data = [
+            {"object": "embedding", "index": index, "embedding": spell(embedding)}
+            for index, embedding in enumerate(job.embeddings(vectors))
+        ]
+        return {"object": "list", "data": data}
+
+    return Work(job.inputs, reply)
+
+
+def _contents(body: EmbeddingBody) -> list[str | list[int]]:
+    items = [body.input] if isinstance(body.input, str) else body.input
+    token_ids = [item for item in items if isinstance(item, int)]
+    contents = [item for item in items if not isinstance(item, int)]
+    if token_ids and contents:
+        raise RequestError(
+            f"input mixes token ids with whole inputs: {items!r:.80}. Send one or the other.",
+            "input",
+        )
+    contents = [token_ids] if token_ids else contents
+    check_size("input", contents, _MOST_INPUTS)
+    if not body.own_token_ids and any(isinstance(content, list) for content in contents):
+        raise RequestError(
+            "input holds token ids, and another tokenizer's ids would stand for other words here. "
+            "Send text: in LangChain, pass check_embedding_ctx_length=False to OpenAIEmbeddings. "
+            'If the ids are this model\'s own, say so with "own_token_ids": true.',
+            "input",
+        )
+    return contents
+
+
+def _as_floats(embedding: Vector) -> Any:
+    return embedding.tolist()
+
+
+def _as_base64(embedding: Vector) -> Any:
+    return base64.b64encode(embedding.astype("<f4").tobytes()).decode()

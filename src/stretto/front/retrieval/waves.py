@@ -1,0 +1,54 @@
+"""Runs a call's inputs on a shared engine a few at a time, so that other calls get their turns."""
+
+from collections import deque
+from collections.abc import Iterator
+from functools import partial
+
+from stretto.front.async_engine import AsyncEngine, Submission
+from stretto.front.open_request import OpenRequest
+from stretto.front.retrieval.inputs import Input
+from stretto.front.retrieval.jobs import Vector
+from stretto.front.retrieval.requests import Opener, vector_of
+
+_WAVE_TOKENS = 512  # a step's, by default
+# One is running, one fills the next step, and one takes the place of the last that came back.
+_WAVES_OUT = 3
+
+
+async def pool_in_waves(
+    engine: AsyncEngine, client_id: str, opener: Opener, inputs: list[Input]
+) -> list[Vector]:
+    """Cancelling the task cancels the work."""
+    vectors: list[Vector] = []
+    out: deque[Submission] = deque()
+    try:
+        for wave in _waves(inputs):
+            if len(out) == _WAVES_OUT:
+                vectors += await _take_first(out)
+            out.append(await engine.submit(client_id, partial(_open, opener, client_id, wave)))
+        while out:
+            vectors += await _take_first(out)
+    finally:
+        for submission in out:
+            submission.cancel()
+    return vectors
+
+
+def _waves(inputs: list[Input]) -> Iterator[list[Input]]:
+    start = tokens = 0
+    for end, each in enumerate(inputs, 1):
+        tokens += len(each.token_ids)
+        if tokens >= _WAVE_TOKENS or end == len(inputs):
+            yield inputs[start:end]
+            start, tokens = end, 0
+
+
+def _open(opener: Opener, client_id: str, wave: list[Input]) -> list[OpenRequest]:
+    return [opener.open(client_id, each) for each in wave]
+
+
+async def _take_first(out: deque[Submission]) -> list[Vector]:
+    with out.popleft() as submission:
+        while not submission.finished:
+            await submission.changed()
+        return list(map(vector_of, submission.requests))
