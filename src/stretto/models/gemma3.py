@@ -1,14 +1,18 @@
-"""Gemma 3's text model: mostly windowed layers, with a norm on each side of every block."""
+"""Gemma 3: mostly windowed layers, with a norm on each side of every block, and maybe a tower."""
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from stretto.backends.ops import Ops, T
-from stretto.backends.weights import Norm, Rotary
+from stretto.backends.weights import Linear, Norm, Rotary
 from stretto.models.attention import Attention, read_windows
 from stretto.models.llama import LlamaConfig, read_llama
 from stretto.models.model import Model, Weights
 from stretto.models.rope import Rope, read_rope
 from stretto.models.settings import Settings
+from stretto.models.siglip import Siglip, read_siglip
+from stretto.models.tower import TowerConfig
 
 # The larger models' configs leave these out.
 _DEFAULTS = {
@@ -27,16 +31,20 @@ _PLACES = {
     "language_model.model": "language_model.lm_head",
     "model.language_model": "lm_head",
 }
+_TOWERS = [
+    f"{outer}vision_tower{inner}" for outer in ("", "model.") for inner in ("", ".vision_model")
+]
 
 
 @dataclass(frozen=True)
 class Gemma3Config:
     base: LlamaConfig  # its `rope` is that of the layers with no window
     local_rope: Rope
+    whole: Settings  # for the tower, which is read only if the checkpoint has it
 
 
 def read_gemma3(settings: Settings, max_model_len: int | None) -> Gemma3Config:
-    settings = settings.with_section("text_config").with_defaults(**_DEFAULTS)
+    whole, settings = settings, settings.with_section("text_config").with_defaults(**_DEFAULTS)
     settings.refuse_any(
         "attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"
     )
@@ -58,7 +66,12 @@ def read_gemma3(settings: Settings, max_model_len: int | None) -> Gemma3Config:
         ),
     )
     local_rope = read_rope(local.with_section("sliding_attention"), base.attention.head_dim, None)
-    return Gemma3Config(base, local_rope)
+    return Gemma3Config(base, local_rope, whole)
+
+
+def find_tower(tensors: Container[str]) -> str | None:
+    """Some checkpoints were saved without the tower that their config still describes."""
+    return next((name for name in _TOWERS if f"{name}.post_layernorm.weight" in tensors), None)
 
 
 def _norm(c: LlamaConfig, weights: Weights, name: str) -> Norm:
@@ -84,6 +97,20 @@ class Layer:
         return ops.add(x, ops.norm(mixed, self.after_mlp))
 
 
+class Projector:
+    """Makes a row of the decoder's from the mean of a token's patches."""
+
+    def __init__(self, c: TowerConfig, weights: Weights, name: str, width: int) -> None:
+        self.widths = [c.width] * c.merge**2
+        self.norm = weights.norm(f"{name}.mm_soft_emb_norm", c.width, c.norm_eps, offset=1)
+        transposed = weights.tensor(f"{name}.mm_input_projection_weight", c.width, width)
+        self.projection = Linear(weights.matrix(transposed.T))
+
+    def __call__(self, ops: Ops[T], merged: T) -> T:
+        mean = ops.scale(reduce(ops.add, ops.split(merged, self.widths)), 1 / len(self.widths))
+        return ops.linear(ops.norm(mean, self.norm), self.projection)
+
+
 class Gemma3(Model):
     def __init__(self, config: Gemma3Config, weights: Weights) -> None:
         c = config.base
@@ -101,9 +128,18 @@ class Gemma3(Model):
             for index, window in enumerate(c.windows)
         ]
         self.norm = _norm(c, weights, f"{root}.norm")
+        if "vision_config" in config.whole and (tower := find_tower(weights)):
+            tokens = config.whole.count("mm_tokens_per_image", 256)
+            vision = read_siglip(config.whole, tokens=tokens)
+            name = tower.partition("vision_tower")[0] + "multi_modal_projector"
+            projector = Projector(vision.tower, weights, name, c.width)
+            self.encoder = Siglip(vision, weights, tower, projector, c)
+            self.encoder.atomic_tokens = tokens
 
     def decoder(self, ops: Ops[T]) -> T:
         x = ops.scale(ops.embed(self.embedding), self.width**0.5)
+        if self.encoder:
+            x = ops.splice(x)
         for layer in self.layers:
             x = layer(ops, x)
         return x

@@ -23,6 +23,17 @@ class LlamaConfig:
     tied: bool
     mlp_bias: bool
 
+    @property
+    def layer_weights(self) -> int:
+        """In all of its layers: the multiplications that a token takes, less attention."""
+        heads = 2 * (self.attention.heads + self.attention.kv_heads) * self.attention.head_dim
+        return len(self.windows) * self.width * (heads + 3 * self.inner_width)
+
+
+def text_settings(settings: Settings) -> Settings:
+    """Those of the language model in a larger one, which has the last word on tying the head."""
+    return settings.with_section("text_config", keeping="tie_word_embeddings")
+
 
 def read_llama(settings: Settings, max_model_len: int | None) -> LlamaConfig:
     attention = read_attention(settings)
@@ -47,8 +58,9 @@ def read_mistral(settings: Settings, max_model_len: int | None) -> LlamaConfig:
 
 
 class Layer:
-    def __init__(self, c: LlamaConfig, weights: Weights, index: int, rotary: Rotary) -> None:
-        name = f"model.layers.{index}"
+    def __init__(
+        self, c: LlamaConfig, weights: Weights, name: str, index: int, rotary: Rotary
+    ) -> None:
         self.attention_norm = weights.norm(f"{name}.input_layernorm", c.width, c.norm_eps)
         self.attention = Attention(c.attention, weights, f"{name}.self_attn", index, rotary)
         self.mlp_norm = weights.norm(f"{name}.post_attention_layernorm", c.width, c.norm_eps)
@@ -63,22 +75,29 @@ class Layer:
 
 
 class Llama(Model):
-    def __init__(self, c: LlamaConfig, weights: Weights) -> None:
+    def __init__(self, c: LlamaConfig, weights: Weights, root: str = "model") -> None:
         self.vocab_size = c.vocab_size
         self.width = c.width
         self.context_length = c.rope.context_length
         self.state = [c.attention.state(window) for window in c.windows]
         self.embedding, self.output = weights.vocabulary(
-            "model.embed_tokens", "lm_head", c.vocab_size, c.width, tied=c.tied
+            f"{root}.embed_tokens", "lm_head", c.vocab_size, c.width, tied=c.tied
         )
         rotary = c.rope.rotary(weights)
-        self.layers = [Layer(c, weights, index, rotary) for index in range(len(c.windows))]
-        self.norm = weights.norm("model.norm", c.width, c.norm_eps)
+        self.layers = [
+            Layer(c, weights, f"{root}.layers.{index}", index, rotary)
+            for index in range(len(c.windows))
+        ]
+        self.norm = weights.norm(f"{root}.norm", c.width, c.norm_eps)
 
     def decoder(self, ops: Ops[T]) -> T:
         x = ops.embed(self.embedding)
-        for layer in self.layers:
-            x = layer(ops, x)
+        for index, layer in enumerate(self.layers):
+            x = layer(ops, self.before_layer(ops, x, index))
+        return x
+
+    def before_layer(self, ops: Ops[T], x: T, layer: int) -> T:
+        """Where a model with an encoder splices its results in."""
         return x
 
     def head(self, ops: Ops[T], hidden: T) -> T:

@@ -22,9 +22,10 @@ class Rope:
     frequencies: NDArray[np.float64]
     magnitude: float
     context_length: int  # the positions that these frequencies serve
+    axes: tuple[int, ...] = ()  # as `Rotary` has them
 
     def rotary(self, weights: Weights) -> Rotary:
-        return Rotary(weights.constant(self.frequencies), self.magnitude)
+        return Rotary(weights.constant(self.frequencies), self.magnitude, self.axes)
 
 
 def read_rope(settings: Settings, head_dim: int, max_model_len: int | None) -> Rope:
