@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from stretto.errors import ConfigError
 from stretto.loading.checkpoint import Checkpoint
 from stretto.loading.folder import (
     GenerationDefaults,
@@ -12,8 +13,10 @@ from stretto.loading.folder import (
     read_json,
     read_optional_json,
 )
+from stretto.loading.gguf.hub import resolve_projector
 from stretto.loading.gguf.source import GGUFSource
 from stretto.loading.safetensors import SafetensorsCheckpoint
+from stretto.models.gemma3 import find_tower
 from stretto.models.settings import Settings
 
 
@@ -40,7 +43,9 @@ class FolderSource:
         return Settings(read_json(self.folder / "config.json"))
 
     def image_settings(self) -> Settings | None:
-        if "vision_config" not in self.settings():
+        settings = self.settings()
+        is_gemma3 = settings.text("model_type", "").startswith("gemma3")
+        if "vision_config" not in settings or (is_gemma3 and not find_tower(self.checkpoint())):
             return None
         older = read_optional_json(self.folder / "preprocessor_config.json")
         newer = read_optional_json(self.folder / "processor_config.json")
@@ -59,4 +64,11 @@ class FolderSource:
 
 def open_source(path: Path, mmproj: str | None = None) -> ModelSource:
     """Takes what `resolve_model` returns."""
-    return FolderSource(path) if path.is_dir() else GGUFSource(path)
+    if not path.is_dir():
+        return GGUFSource(path, None if mmproj is None else resolve_projector(mmproj))
+    if mmproj is not None:
+        raise ConfigError(
+            f"--mmproj goes with a GGUF model, but {path} is safetensors, which hold their own "
+            "vision tower if they have one: leave it out."
+        )
+    return FolderSource(path)

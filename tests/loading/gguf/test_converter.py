@@ -9,6 +9,7 @@ import pytest
 from benchmarks.llama_cpp.build import binary_folder, peer_python, source_folder
 from benchmarks.llama_cpp.logits import prompt_logits
 from benchmarks.processes import call
+from tests.loading.gguf.projectors import PARTS, SEEING
 from tests.support.gguf_models import BLOCKED, GGUF_FAMILIES
 from tests.support.models import (
     VOCAB_SIZE,
@@ -18,6 +19,12 @@ from tests.support.models import (
     random_tokens,
     reference_logits,
     stretto_logits,
+)
+from tests.support.vision import (
+    build_vision_model,
+    reference_vision_logits,
+    stretto_vision_logits,
+    vision_prompt,
 )
 
 pytestmark = pytest.mark.slow
@@ -37,6 +44,9 @@ RECIPES = GGUF_FAMILIES | {
 def converted(tmp_path_factory):
     """Each recipe's folder, with model.gguf and fused.gguf. One process converts them all."""
     folders = {name: build_model(tmp_path_factory.mktemp("m"), r) for name, r in RECIPES.items()}
+    for name, recipe in SEEING.items():  # in bfloat16, which survives a matrix forced to float16
+        folder = build_vision_model(tmp_path_factory.mktemp("m"), recipe, "bfloat16")
+        folders[f"seeing {name}"] = folder
     for name, folder in folders.items():
         # As published: the converter does not know transformers' newer names for these layers.
         if name.startswith("granite"):
@@ -60,6 +70,14 @@ def test_a_converted_model_agrees_with_transformers_and_llama_cpp(converted, nam
     assert np.array_equal(stretto_logits(folder / "fused.gguf", TOKENS), logits)
     # llama.cpp keeps keys and values in float16.
     assert relative_error(logits, prompt_logits(folder / "model.gguf", TOKENS, 1)[0]) < 0.01
+
+
+@pytest.mark.parametrize("family", SEEING)
+def test_a_converted_model_and_its_projector_agree_with_transformers(converted, family):
+    folder = converted[f"seeing {family}"]
+    prompt, mmproj = vision_prompt(folder, PARTS), str(folder / "mmproj.gguf")
+    logits = stretto_vision_logits(folder / "model.gguf", prompt, mmproj=mmproj)
+    np.testing.assert_allclose(logits, reference_vision_logits(folder, prompt), rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "IQ4_XS", "IQ3_S"])

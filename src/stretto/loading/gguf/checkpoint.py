@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from stretto.backends.weights import Stored
 from stretto.errors import ModelError
 from stretto.loading.checkpoint import FLOAT_TYPES, digest_tensors, split_halves
@@ -29,6 +31,9 @@ class GGUFCheckpoint:
     def __contains__(self, name: str) -> bool:
         return any(place.stored_name in self._file.tensors for place in self._candidates(name))
 
+    def has_place_for(self, name: str) -> bool:
+        return bool(self._candidates(name))
+
     def require(self, name: str, shape: tuple[int, ...]) -> None:
         self._required.update(tensor.name for tensor, _ in self._find(self._place(name), shape))
 
@@ -41,8 +46,11 @@ class GGUFCheckpoint:
                 )
 
     def read(self, name: str, shape: tuple[int, ...]) -> Stored:
-        (tensor,) = self._read(name, shape)
-        return tensor
+        parts = self._read(name, shape)
+        if len(parts) == 1:
+            return parts[0]
+        halves = [part.to_float32() for part in parts]
+        return Stored("f32", np.concatenate(halves, self._place(name).axis))
 
     def read_halves(self, name: str, shape: tuple[int, ...]) -> list[Stored]:
         parts = self._read(name, shape)
@@ -97,7 +105,7 @@ class GGUFCheckpoint:
         tensors = [self._file.tensor(place.stored_name)]
         if place.second_half:
             tensors.append(self._file.tensor(place.second_half))
-            shape = (*shape[:-2], shape[-2] // 2, shape[-1])
+            shape = (*shape[: place.axis], shape[place.axis] // 2, *shape[place.axis + 1 :])
         outline = math.prod if place.any_shape else _without_ones
         for tensor in tensors:
             if outline(tensor.shape) != outline(shape):

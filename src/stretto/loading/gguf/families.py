@@ -49,6 +49,10 @@ _GEMMA3 = _DECODER | {
     "sliding_window_pattern": "attention.sliding_window_pattern",
     "rope_local_base_freq": "rope.freq_base_swa",
 }
+_QWEN3_VL = _DECODER | {
+    "mrope_sections": "rope.dimension_sections",
+    "deepstack_layers": "n_deepstack_layers",
+}
 _MAMBA = _COMMON | {
     "intermediate_size": "ssm.inner_size",
     "state_size": "ssm.state_size",
@@ -84,6 +88,10 @@ FAMILIES = {
     "llama": Family("LlamaForCausalLM", _DECODER, tensors.LLAMA, _ATTENDS, _DENSE),
     "qwen2": Family("Qwen2ForCausalLM", _DECODER, tensors.QWEN, _ATTENDS, _DENSE),
     "qwen3": Family("Qwen3ForCausalLM", _DECODER, tensors.QWEN, _ATTENDS, _DENSE),
+    # Without its projector: text has the same place on every axis.
+    "qwen3vl": Family(
+        "Qwen3ForCausalLM", _QWEN3_VL, tensors.QWEN, (*_ATTENDS, implied.qwen3_vl), _DENSE
+    ),
     "gemma3": Family(
         "Gemma3ForCausalLM", _GEMMA3, tensors.GEMMA3, (*_ATTENDS, implied.gemma3), _UNCAPPED
     ),

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
 
 from stretto.errors import ModelError
 from stretto.loading.gguf.header import Header, Metadata, TensorInfo, read_header
@@ -9,7 +12,8 @@ from stretto.loading.gguf.names import part_names
 
 _NOT_MODELS = {
     "adapter": "a LoRA adapter: name its base model, and give --lora the adapter's PEFT folder",
-    "mmproj": "a projector for images or sound: name the language model that it came with",
+    "mmproj": "a projector for images or sound: name the language model that it came with, and "
+    "give this file with --mmproj",
     "imatrix": "an importance matrix: name a model",
 }
 
@@ -25,8 +29,15 @@ class GGUFFile:
             raise ModelError(f"{self.path} has no tensor {name}. Download or convert it again.")
         return self.tensors[name]
 
+    def value(self, key: str) -> Any:
+        """As JSON would hold it. No setting is a longer list than one item for each layer."""
+        value = self.metadata.get(key)
+        if isinstance(value, np.ndarray):
+            return value[: len(self.tensors) + 1].tolist()
+        return value
 
-def open_file(path: Path) -> GGUFFile:
+
+def open_file(path: Path, wanted: Literal["model", "mmproj"] = "model") -> GGUFFile:
     """`path` may be any of the parts."""
     paths = [path.with_name(name) for name in part_names(path.name)]
     if len(paths) > 1 and (missing := next((p for p in paths if not p.exists()), None)):
@@ -41,7 +52,7 @@ def open_file(path: Path) -> GGUFFile:
                     f"{tensor.path} repeats the tensor {tensor.name!r:.80}. Download it again."
                 )
     file = GGUFFile(paths[0], headers[paths[0]].metadata, tensors)
-    _refuse_other_kinds(file)
+    _refuse_other_kinds(file, wanted)
     return file
 
 
@@ -67,8 +78,12 @@ def _check_parts(headers: dict[Path, Header]) -> None:
                 )
 
 
-def _refuse_other_kinds(file: GGUFFile) -> None:
+def _refuse_other_kinds(file: GGUFFile, wanted: str) -> None:
     is_projector = str(file.metadata.get("general.architecture")) == "clip"
     kind = "mmproj" if is_projector else str(file.metadata.get("general.type"))
-    if kind in _NOT_MODELS:
+    if wanted == "mmproj" and kind != wanted:
+        raise ModelError(
+            f"{file.path} is not a projector: give --mmproj the file that has mmproj in its name."
+        )
+    if wanted == "model" and kind in _NOT_MODELS:
         raise ModelError(f"{file.path} is {_NOT_MODELS[kind]}.")

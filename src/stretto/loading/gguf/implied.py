@@ -66,6 +66,14 @@ def rope(file: GGUFFile, settings: Settings) -> dict[str, Any]:
     return {"rope_scaling": scaling}
 
 
+def qwen3_vl(file: GGUFFile, settings: Settings) -> dict[str, Any]:
+    """llama.cpp has a fourth axis, which this family gives no frequencies."""
+    *sections, _ = settings.counts("mrope_sections", 4, 0)
+    if not any(sections):
+        raise settings.refuse("mrope_sections", "the frequencies of each of 4 axes")
+    return {"mrope_section": sections}
+
+
 def gemma3(file: GGUFFile, settings: Settings) -> dict[str, Any]:
     """No key holds the queries' scale. Only the 27B model's is not that of its head size."""
     layers = settings.count("num_hidden_layers")

@@ -37,6 +37,10 @@ def find_models(names: Iterable[str]) -> list[str]:
     )
 
 
+def find_projectors(names: Iterable[str]) -> list[str]:
+    return sorted(n for n in names if is_gguf(n) and "mmproj" in PurePosixPath(n).name.lower())
+
+
 def find_tagged(models: list[str], tag: str) -> list[str]:
     """By the whole of the type, or of the file's name. Unsloth's "UD-" may be left out."""
     wanted = _spell(tag)

@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from stretto.errors import ModelError
 from stretto.loading.checkpoint import Checkpoint
 from stretto.loading.folder import GenerationDefaults, checked_defaults
@@ -13,6 +11,9 @@ from stretto.loading.gguf import implied
 from stretto.loading.gguf.checkpoint import GGUFCheckpoint
 from stretto.loading.gguf.families import Family, find_family
 from stretto.loading.gguf.file import open_file
+from stretto.loading.gguf.paired import PairedCheckpoint
+from stretto.loading.gguf.projector import Projector
+from stretto.loading.gguf.tensors import under
 from stretto.loading.gguf.unfusing import unfuse
 from stretto.models.settings import Settings
 
@@ -26,23 +27,48 @@ _SAMPLING_KEYS = {
 
 
 class GGUFSource:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, mmproj: Path | None = None) -> None:
         self._file = open_file(path)
+        self._projector = Projector(mmproj) if mmproj else None
 
     def settings(self) -> Settings:
+        text = self._text_settings()
+        return self._projector.settings(self._file, text) if self._projector else text
+
+    def image_settings(self) -> Settings | None:
+        return self._projector.image_settings() if self._projector else None
+
+    def checkpoint(self) -> Checkpoint:
+        settings, places = self.settings(), self._family().places
+        file = unfuse(self._file, settings)
+        if self._projector is None:
+            return GGUFCheckpoint(file, places, settings)
+        text = GGUFCheckpoint(file, under(self._projector.kind.text_root, places), settings)
+        return PairedCheckpoint(text, self._projector.checkpoint())
+
+    def generation_defaults(self) -> GenerationDefaults:
+        fields = {
+            k: self._file.value(f"general.sampling.{key}") for k, key in _SAMPLING_KEYS.items()
+        }
+        return checked_defaults(fields, self._file.path)
+
+    def vocabulary(self) -> Mapping[str, Any]:
+        return self._file.metadata
+
+    def _text_settings(self) -> Settings:
         if not self._file.tensors:
             raise ModelError(
                 f"{self._file.path} has no tensors, only metadata: name a file with weights."
             )
-        family, prefix = self._family(), self._value("general.architecture")
+        family, prefix = self._family(), self._file.value("general.architecture")
         for key, harmless in family.refused.items():
-            if (value := self._value(f"{prefix}.{key}")) not in (None, harmless):
+            if (value := self._file.value(f"{prefix}.{key}")) not in (None, harmless):
                 raise ModelError(
                     f"{self._file.path} sets {prefix}.{key} to {value!r:.40}, which is not "
                     "implemented: use another model."
                 )
         names = {ours: f"{prefix}.{theirs}" for ours, theirs in family.keys.items()}
-        values = {ours: self._value(theirs) for ours, theirs in names.items()}
+        values = {ours: self._file.value(theirs) for ours, theirs in names.items()}
         values["architectures"] = [family.architecture]
         settings = Settings(values, str(self._file.path), names)
         settings.number("rms_norm_eps")  # it has no default in GGUF
@@ -52,26 +78,5 @@ class GGUFSource:
             settings = settings.with_values(**rule(self._file, settings))
         return settings
 
-    def image_settings(self) -> Settings | None:
-        return None
-
-    def checkpoint(self) -> Checkpoint:
-        settings = self.settings()
-        return GGUFCheckpoint(unfuse(self._file, settings), self._family().places, settings)
-
-    def generation_defaults(self) -> GenerationDefaults:
-        fields = {k: self._value(f"general.sampling.{key}") for k, key in _SAMPLING_KEYS.items()}
-        return checked_defaults(fields, self._file.path)
-
-    def vocabulary(self) -> Mapping[str, Any]:
-        return self._file.metadata
-
     def _family(self) -> Family:
-        return find_family(self._file.path, self._value("general.architecture"))
-
-    def _value(self, key: str) -> Any:
-        """As JSON would hold it. No setting is a longer list than one item for each layer."""
-        value = self._file.metadata.get(key)
-        if isinstance(value, np.ndarray):
-            return value[: len(self._file.tensors) + 1].tolist()
-        return value
+        return find_family(self._file.path, self._file.value("general.architecture"))

@@ -1,5 +1,6 @@
 """Where llama.cpp's converter puts each of transformers' tensors, and how it changes them."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -21,7 +22,8 @@ class Place:
     name: str
     stored_name: str
     undo: Undo | None = None  # raises `ValueError` for values that the converter cannot have made
-    second_half: str | None = None  # if the converter cut the rows in two
+    second_half: str | None = None  # if the converter cut it in two
+    axis: int = -2  # along which it was cut
     any_shape: bool = False
 
 
@@ -47,13 +49,18 @@ def _log_of_negative(tensor: Stored, settings: Settings) -> Stored:
         return Stored("f32", np.log(-values))
 
 
-def _within(prefix: str, *places: Place) -> tuple[Place, ...]:
+def under(root: str, places: tuple[Place, ...]) -> tuple[Place, ...]:
+    """A language model's places, when it is a part of a larger model."""
+    return tuple(replace(p, name=re.sub(r"^model(?=\.)", root, p.name)) for p in places)
+
+
+def _within(prefix: str, *places: Place, stored: str = "blk.{}") -> tuple[Place, ...]:
     return tuple(
         replace(
             place,
             name=f"{prefix}.{place.name}",
-            stored_name=f"blk.{{}}.{place.stored_name}",
-            second_half=place.second_half and f"blk.{{}}.{place.second_half}",
+            stored_name=f"{stored}.{place.stored_name}",
+            second_half=place.second_half and f"{stored}.{place.second_half}",
         )
         for place in places
     )
@@ -124,4 +131,59 @@ GRANITE = (
         pairs=_unpair,
     ),
     *_within("model.layers.{}.mamba", *_MIXER),
+)
+
+
+def _siglip(root: str) -> tuple[Place, ...]:
+    return (
+        Place(f"{root}.embeddings.patch_embedding", "v.patch_embd"),
+        Place(f"{root}.embeddings.position_embedding", "v.position_embd"),
+        Place(f"{root}.post_layernorm", "v.post_ln"),
+        *_within(
+            f"{root}.encoder.layers.{{}}",
+            *(Place(f"layer_norm{n}", f"ln{n}") for n in "12"),
+            *(Place(f"self_attn.{x}_proj", f"attn_{x}") for x in ("q", "k", "v", "out")),
+            Place("mlp.fc1", "ffn_up"),
+            Place("mlp.fc2", "ffn_down"),
+            stored="v.blk.{}",
+        ),
+    )
+
+
+IDEFICS3_TOWER = (
+    *_siglip("model.vision_model"),
+    Place("model.connector.modality_projection.proj", "mm.model.fc"),
+)
+GEMMA3_TOWER = (
+    *_siglip("model.vision_tower"),
+    Place("model.multi_modal_projector.mm_soft_emb_norm", "mm.soft_emb_norm", _less_one),
+    Place("model.multi_modal_projector.mm_input_projection_weight", "mm.input_projection.weight"),
+)
+QWEN3_VL_TOWER = (
+    Place(
+        "model.visual.patch_embed.proj.weight",
+        "v.patch_embd.weight",
+        second_half="v.patch_embd.weight.1",
+        axis=-3,
+    ),
+    Place("model.visual.patch_embed.proj.bias", "v.patch_embd.bias"),
+    Place("model.visual.pos_embed", "v.position_embd"),
+    Place("model.visual.merger.norm", "v.post_ln"),
+    Place("model.visual.merger.linear_fc1", "mm.0"),
+    Place("model.visual.merger.linear_fc2", "mm.2"),
+    *_within(
+        "model.visual.blocks.{}",
+        *(Place(f"norm{n}", f"ln{n}") for n in "12"),
+        Place("attn.qkv", "attn_qkv"),
+        Place("attn.proj", "attn_out"),
+        Place("mlp.linear_fc1", "ffn_up"),
+        Place("mlp.linear_fc2", "ffn_down"),
+        stored="v.blk.{}",
+    ),
+    *_within(
+        "model.visual.deepstack_merger_list.{}",
+        Place("norm", "norm"),
+        *(Place(f"linear_fc{n}", f"fc{n}") for n in "12"),
+        stored="v.merger.{}",
+    ),
 )
