@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from stretto.errors import RequestError
 from stretto.text.control import new_mark
@@ -15,6 +15,7 @@ IMAGE_MARK = new_mark()
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _IMAGE_KINDS = ("image_url", "image", "image_pil", "input_image")  # vLLM lets the key name the kind
 _SOURCE_KEYS = ("image_url", "image", "image_pil", "url", "path", "base64")
+_DETAILS: dict[str, Detail] = {"auto": "auto", "low": "low", "high": "high", "original": "high"}
 _EXAMPLE = '{"type": "image_url", "image_url": {"url": "data:image/png;base64,..."}}'
 
 
@@ -71,13 +72,11 @@ def read_image_part(part: Mapping[str, Any], where: str, field: str = "messages"
     source, detail = part[key], part.get("detail") or "auto"
     if key == "base64" and isinstance(source, str) and not source.startswith("data:"):
         source = f"data:;base64,{source}"
-    if detail == "original":  # OpenAI's word for the most that a model takes
-        detail = "high"
-    if detail not in get_args(Detail):
+    if not isinstance(detail, str) or detail not in _DETAILS:
         raise RequestError(
             f"The detail of {where} must be auto, low or high, but is {detail!r:.80}.", field
         )
-    return ImagePart(source, where, field, detail)
+    return ImagePart(source, where, field, _DETAILS[detail])
 
 
 def refuse_value(where: str, rule: str, value: object) -> RequestError:

@@ -24,7 +24,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
 def to_bytes(values: NDArray[Any]) -> NDArray[np.uint8]:
     """A type with no fixed range takes the least of 1, 255 and 65535 that holds it as white."""
     if values.dtype.kind == "u" and values.itemsize <= 2:
-        return (values >> 8 * (values.itemsize - 1)).astype(np.uint8)
+        return np.asarray(values >> 8 * (values.itemsize - 1), np.uint8)
     if values.dtype.kind not in "biuf":
         raise ValueError(f"its values are of the type {values.dtype}")
     least, most = float(values.min()), float(values.max())
@@ -34,7 +34,7 @@ def to_bytes(values: NDArray[Any]) -> NDArray[np.uint8]:
     # Resampling a float image leaves some values a little above white.
     white = next((white for white in whites if most <= white * 1.1), most)
     scaled = np.multiply(values, 255 / white, dtype=np.float32)
-    return np.rint(scaled.clip(max=255, out=scaled), out=scaled).astype(np.uint8)
+    return np.asarray(scaled.clip(max=255, out=scaled).round(out=scaled), np.uint8)
 
 
 def _from_deep_grey(image: Image.Image) -> Image.Image:

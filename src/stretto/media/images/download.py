@@ -14,7 +14,7 @@ from stretto.media.images.access import Access
 from stretto.text.parts import ImagePart
 from stretto.version import __version__
 
-_CONNECTIONS = {"http": HTTPConnection, "https": HTTPSConnection}
+_CONNECTIONS: dict[str, type[HTTPConnection]] = {"http": HTTPConnection, "https": HTTPSConnection}
 _REDIRECTS = (301, 302, 303, 307, 308)
 _HEADERS = {"User-Agent": f"stretto/{__version__}", "Accept": "image/*", "Connection": "close"}
 _REMEDY = "Check the URL, or send the image as a data URL."

@@ -60,7 +60,8 @@ class Look:
     def levels(self) -> NDArray[np.float32]:
         """As `EncoderInput` has them, rounded at the same steps as in transformers."""
         scaled = (np.arange(256)[:, None] * self.scale).astype(np.float32)
-        return (scaled - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
+        mean, std = np.array([self.mean, self.std], np.float32)
+        return np.asarray((scaled - mean) / std, np.float32)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from stretto.errors import RequestError
 from stretto.media.images import limits
 from stretto.media.images.access import Access
 from stretto.media.images.colours import to_bytes, to_rgb
-from stretto.media.images.sources import FileSource, read_file
+from stretto.media.images.sources import FILE_SOURCES, read_file
 from stretto.text.parts import ImagePart
 
 # Pillow has dozens more: they are little tested against hostile files, and one runs Ghostscript.
@@ -88,7 +88,7 @@ def open_pictures(parts: Sequence[ImagePart], access: Access) -> list[Picture]:
 def _open_picture(part: ImagePart, access: Access, deadline_s: float) -> Picture:
     content: bytes | Image.Image
     with _refusing(part):
-        if isinstance(part.source, FileSource):
+        if isinstance(part.source, FILE_SOURCES):
             content = read_file(part, access, deadline_s)
             image = _open(content)
         else:

@@ -16,7 +16,8 @@ from stretto.media.images import limits
 from stretto.media.images.access import Access
 from stretto.text.parts import ImagePart
 
-FileSource = str | bytes | bytearray | memoryview | io.BytesIO | os.PathLike
+_BUFFERS = (bytes, bytearray, memoryview)
+FILE_SOURCES = (str, os.PathLike, io.BytesIO, *_BUFFERS)
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]{1,30}):", re.IGNORECASE)  # one letter would be a drive
 _FILE_PREFIX = re.compile(r"file:(//(localhost)?(?=/))?(/(?=[a-z]:))?", re.IGNORECASE)
@@ -27,7 +28,7 @@ _WARY = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFOLLOW", 0)
 
 
 def read_file(part: ImagePart, access: Access, deadline_s: float) -> bytes:
-    """`part.source` must be a `FileSource`."""
+    """`part.source` must be one of `FILE_SOURCES`."""
     source = part.source
     try:
         if isinstance(source, str):
@@ -35,9 +36,11 @@ def read_file(part: ImagePart, access: Access, deadline_s: float) -> bytes:
         elif isinstance(source, os.PathLike):
             with Path(source).open("rb") as file:
                 data = file.read(limits.MOST_FILE_BYTES + 1)
+        elif isinstance(source, io.BytesIO):
+            data = source.getvalue()
         else:
-            assert isinstance(source, bytes | bytearray | memoryview | io.BytesIO)
-            data = source.getvalue() if isinstance(source, io.BytesIO) else bytes(source)
+            assert isinstance(source, _BUFFERS)
+            data = bytes(source)
     except OSError as error:
         raise part.refuse(f"cannot be read ({error.strerror}). Check the path.") from error
     limits.check_file_bytes(part, len(data))
