@@ -38,7 +38,7 @@ def edit_weights(folder, change):
         ({"architectures": None, "model_type": "gpt2"}, "'gpt2' is not supported"),
         ({"architectures": "Qwen2ForCausalLM"}, "architectures must be a list"),
         ({"quantization_config": {"bits": 4}}, "already quantised"),
-        ({"hidden_act": "gelu"}, "'gelu' is not implemented"),
+        ({"hidden_act": "mish"}, "'mish' is not implemented"),
         ({"hidden_size": None}, "no hidden_size in the model's config.json"),
         ({"hidden_size": "72"}, "hidden_size must be a whole number above zero, not '72'"),
         ({"num_hidden_layers": 0}, "num_hidden_layers must be"),

@@ -3,7 +3,6 @@
 The oracle is each request alone, cold, whole and on one thread.
 """
 
-import random
 from dataclasses import replace
 
 import numpy as np
@@ -56,11 +55,9 @@ def pooled(stage, requests, **options):
 
 
 def pausing(stage, requests):
-    rng, names = random.Random(0), [request.request_id for request in requests]
-
     def meddle(turn):
-        for name in names:
-            (stage.pause if rng.random() < 0.2 else stage.resume)(name)
+        for request in requests:  # for long enough that the steps in flight land
+            (stage.pause if turn % 6 > 2 else stage.resume)(request.request_id)
 
     return meddle
 
