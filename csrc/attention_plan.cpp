@@ -94,7 +94,8 @@ void AttentionPlan::add_queries(const Span& span, int window) {
   for (int token = 0; token < span.count; ++token) {
     const int position = span.start + token;
     const int begin = span.length ? 0 : window_start(position, window);
-    const int end = span.length ? span.length : position + 1;
+    const int last = span.last_seen ? span.last_seen[token] : position;
+    const int end = span.length ? span.length : last + 1;
     for (int head = 0; head < group_; ++head)
       queries.push_back({span.table, span.row + token, head, position, begin, end});
   }

@@ -13,6 +13,7 @@ struct Span {
   const int32_t* table;
   int row, start, count;
   int length = 0;  // if not zero, each token sees this many positions, whatever its own
+  const int32_t* last_seen = nullptr;  // by token, if that may be later than its own position
 };
 
 // The plan covers one key-value head, and each of the others repeats it.

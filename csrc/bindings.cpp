@@ -23,6 +23,7 @@ namespace {
 using Input = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Output = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Stored = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Places = nb::ndarray<const int32_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Ints = std::vector<int32_t>;
 using NoGil = nb::call_guard<nb::gil_scoped_release>;
 
@@ -77,7 +78,9 @@ Adapter make_adapter(Device& device,
 auto run(Program& program, const Output& output, const std::vector<Input>& inputs, Ints token_ids,
          Ints starts, Ints counts, std::vector<std::vector<Ints>> tables, Ints encoder_lengths,
          std::vector<std::array<int32_t, 3>> saves,
-         const std::vector<std::optional<const Adapter*>>& adapters, Ints wanted, bool timed) {
+         const std::vector<std::optional<const Adapter*>>& adapters, Ints wanted,
+         const std::optional<Places>& axes, const std::vector<std::tuple<int, Input>>& spliced,
+         const std::vector<std::array<int32_t, 2>>& atomic, bool timed) {
   std::vector<Rows> arrays;
   for (const Input& input : inputs) {
     check(input.shape(0) == output.shape(0), "the arrays' rows differ");
@@ -88,6 +91,10 @@ auto run(Program& program, const Output& output, const std::vector<Input>& input
               std::move(tables),    std::move(encoder_lengths), std::move(saves)};
   for (const auto& adapter : adapters) batch.adapters.push_back(adapter.value_or(nullptr));
   batch.wanted = std::move(wanted);
+  if (axes) batch.axes = {axes->data(), side(*axes, 0), side(*axes, 1)};
+  for (const auto& [first, values] : spliced)
+    if (values.shape(0) > 0) batch.spliced.push_back({{first, side(values, 0)}, rows_of(values)});
+  for (const auto& [first, count] : atomic) batch.atomic.push_back({first, count});
   return program.run(batch, side(output, 0), arrays, timed);
 }
 
@@ -192,7 +199,9 @@ void bind_program(nb::module_& m) {
       .value("none", Activation::none)
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
-      .value("relu", Activation::relu);
+      .value("relu", Activation::relu)
+      .value("gelu_erf", Activation::gelu_erf)
+      .value("tanh", Activation::tanh);
 
   nb::class_<View>(m, "View").def(nb::init<int, int, int>(), "buffer"_a, "start"_a, "width"_a);
 
@@ -201,16 +210,19 @@ void bind_program(nb::module_& m) {
                     std::vector<std::shared_ptr<Store>>>(),
            "device"_a, "widths"_a, "inputs"_a, "stores"_a)
       .def("embed", &ins::embed, "out"_a, "table"_a)
+      .def("look_up", &ins::look_up, "out"_a, "table"_a, "axis"_a.none())
+      .def("splice", &ins::splice, "out"_a, "x"_a, "column"_a, "add"_a)
       .def("linear", &ins::linear, "out"_a, "x"_a, "matrix"_a, "bias"_a = ins::Floats{},
            "norm_weight"_a = ins::Floats{}, "eps"_a = 0.0f, "residual"_a = nb::none(),
-           "activation"_a = Activation::none, "precise"_a = false)
+           "activation"_a = Activation::none, "precise"_a = false, "norm_bias"_a = ins::Floats{})
       .def("experts", &ins::experts, "out"_a, "x"_a, "logits"_a, "gate_ups"_a, "downs"_a, "top_k"_a,
            "activation"_a)
       .def("norm", &ins::norm, "out"_a, "x"_a, "weight"_a, "eps"_a, "run"_a)
+      .def("layer_norm", &ins::layer_norm, "out"_a, "x"_a, "weight"_a, "bias"_a, "eps"_a)
       .def("add", &ins::add, "out"_a, "a"_a, "b"_a)
       .def("scale", &ins::scale, "out"_a, "x"_a, "factor"_a, "residual"_a = nb::none())
       .def("gate", &ins::gate, "out"_a, "x"_a, "gate"_a)
-      .def("angles", &ins::angles, "out"_a, "frequencies"_a, "magnitude"_a)
+      .def("angles", &ins::angles, "out"_a, "frequencies"_a, "magnitude"_a, "axes"_a = nb::tuple())
       .def("rope", &ins::rope, "out"_a, "x"_a, "angles"_a)
       .def("attention", &ins::attention, "out"_a, "q"_a, "k"_a, "v"_a, "store"_a, "layer"_a,
            "scale"_a, "bias"_a = ins::Floats{})
@@ -225,7 +237,8 @@ void bind_program(nb::module_& m) {
       .def("begin_tail", &Program::begin_tail)
       .def("run", &run, "output"_a.noconvert(), "inputs"_a, "token_ids"_a, "starts"_a, "counts"_a,
            "tables"_a, "encoder_lengths"_a = nb::tuple(), "saves"_a = nb::tuple(),
-           "adapters"_a = nb::tuple(), "wanted"_a = nb::tuple(), "timed"_a = false, NoGil());
+           "adapters"_a = nb::tuple(), "wanted"_a = nb::tuple(), "axes"_a = nb::none(),
+           "spliced"_a = nb::tuple(), "atomic"_a = nb::tuple(), "timed"_a = false, NoGil());
 }
 
 }  // namespace

@@ -1,6 +1,8 @@
 #include "frame.h"
 
 #include <algorithm>
+#include <iterator>
+#include <utility>
 
 #include "check.h"
 
@@ -21,10 +23,31 @@ Narrowed::Narrowed(const Batch& whole) {
     if (s < whole.encoder_lengths.size()) batch.encoder_lengths.push_back(whole.encoder_lengths[s]);
     if (!whole.adapters.empty()) batch.adapters.push_back(whole.adapters[s]);
   }
+  if (const Axes& axes = whole.axes; axes.places) {
+    for (size_t row : rows)
+      std::copy_n(axes.places + row * axes.count, axes.count, std::back_inserter(places_));
+    batch.axes = {places_.data(), int(rows.size()), axes.count};
+  }
+  // A run may cross from one sequence to the next, and so have gaps here.
+  for (const auto& [run, values] : whole.spliced) {
+    const auto [first, count] = part_of(run);
+    for (int row = first; row < first + count; ++row)
+      batch.spliced.push_back(
+          {{row, 1}, {values[rows[row] - run.first], values.stride, values.width}});
+  }
+  for (const Run& run : whole.atomic)
+    if (const Run part = part_of(run); part.count > 0) batch.atomic.push_back(part);
+}
+
+Run Narrowed::part_of(Run run) const {
+  const auto first = std::lower_bound(rows.begin(), rows.end(), run.first);
+  const auto end = std::lower_bound(first, rows.end(), run.first + run.count);
+  return {int(first - rows.begin()), int(end - first)};
 }
 
 void Frame::place(std::span<const std::shared_ptr<Store>> stores, std::span<const Use> uses) {
   place_tokens(stores.size());
+  place_runs();
   slot_mappings.resize(stores.size());
   attention_plans.resize(stores.size());
   for (AttentionPlan& plan : attention_plans) plan.forget();
@@ -67,6 +90,29 @@ void Frame::place_tokens(size_t stores) {
   }
   check(positions.size() == size_t(rows) && batch->token_ids.size() == size_t(rows),
         "the counts must add up to the rows");
+  check(!batch->axes.places || batch->axes.rows == rows, "each row needs its place on the axes");
+}
+
+void Frame::place_runs() {
+  const auto in_batch = [&](Run run) {
+    return run.first >= 0 && run.count >= 0 && run.count <= rows - run.first;
+  };
+  spliced.assign(batch->spliced.empty() ? 0 : rows, nullptr);
+  for (const auto& [run, values] : batch->spliced) {
+    check(in_batch(run), "a spliced row is not in the batch");
+    for (int i = 0; i < run.count; ++i)
+      check(!std::exchange(spliced[run.first + i], values[i]), "two spliced runs overlap");
+  }
+  // Attention relies on a later row never seeing less far than an earlier one.
+  last_seen.assign(rows, -1);
+  for (const Run& run : batch->atomic) {
+    check(in_batch(run) && run.count > 0, "an atomic run is not in the batch");
+    const int last = run.first + run.count - 1;
+    check(sequences[run.first] == sequences[last], "an atomic run must lie within one sequence");
+    for (int row = run.first; row <= last; ++row)
+      check(std::exchange(last_seen[row], positions[last]) < 0, "two atomic runs overlap");
+  }
+  for (int row = 0; row < rows; ++row) last_seen[row] = std::max(last_seen[row], positions[row]);
 }
 
 void Frame::check_blocks(int index, const BlockStore& store, Use use) const {

@@ -17,7 +17,24 @@ struct View {
   int buffer, start, width;
 };
 
-// A step's tokens, one sequence after another. The last four may be empty.
+// Neighbouring rows of a batch.
+struct Run {
+  int first, count;
+};
+
+// Rows that an encoder's results stand in for.
+struct Spliced {
+  Run rows;
+  Rows values;
+};
+
+// Each row's place on several axes.
+struct Axes {
+  const int32_t* places = nullptr;  // [rows][count]
+  int rows = 0, count = 0;
+};
+
+// A step's tokens, one sequence after another. All that follows the tables may be empty.
 struct Batch {
   std::vector<int32_t> token_ids, starts, counts;
   // By sequence, then store: its blocks, or its one slot. A padding sequence has no slot.
@@ -26,15 +43,27 @@ struct Batch {
   std::vector<std::array<int32_t, 3>> saves = {};  // (store, row, slot): copy the state after it
   std::vector<const Adapter*> adapters = {};       // by sequence; null for none
   std::vector<int32_t> wanted = {};  // by sequence: how many of its last rows the output must have
+  Axes axes = {};
+  std::vector<Spliced> spliced = {};
+  std::vector<Run> atomic = {};  // within a sequence: their rows all attend to each other
 };
 
 // The batch of the wanted rows alone, and where each of them was.
 struct Narrowed {
   explicit Narrowed(const Batch& whole);
+  Narrowed(const Narrowed&) = delete;  // its batch points into it
 
   Batch batch;
   std::vector<int32_t> rows;
+
+ private:
+  // The wanted rows of a run of the whole batch's, numbered as in this one.
+  Run part_of(Run run) const;
+
+  std::vector<int32_t> places_;
 };
+
+constexpr int kPositionAxis = -1;
 
 // How a program uses a store, which decides what a batch must give for it.
 enum class Use { none, positions, encoder_positions, slots };
@@ -61,6 +90,8 @@ struct Frame {
   std::vector<Rows> buffers;
   // The rest are filled by `place`.
   std::vector<int32_t> sequences, positions;  // by row
+  std::vector<int32_t> last_seen;             // by row: the last position that it attends to
+  std::vector<const float*> spliced;          // by row, or null; empty if no row is spliced
   std::vector<int32_t> first_rows;            // by sequence
   std::vector<SlotMapping> slot_mappings;     // by store
   std::vector<int32_t> adapted_rows;
@@ -69,6 +100,13 @@ struct Frame {
 
   // Checks every index of the batch that the program will use.
   void place(std::span<const std::shared_ptr<Store>> stores, std::span<const Use> uses);
+
+  // A row's place on an axis. In a batch that has no axes, that is its position.
+  int place_of(int row, int axis) const {
+    const Axes& axes = batch->axes;
+    if (axis == kPositionAxis || !axes.places) return positions[row];
+    return axes.places[size_t(row) * axes.count + axis];
+  }
 
   Rows operator[](View view) const {
     return {buffers[view.buffer].data + view.start, buffers[view.buffer].stride, view.width};
@@ -91,6 +129,7 @@ struct Frame {
 
  private:
   void place_tokens(size_t stores);
+  void place_runs();
   void check_blocks(int index, const BlockStore& store, Use use) const;
   void map_slots(int index, const SlotStore& store);
   void group_by_adapter();

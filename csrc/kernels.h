@@ -15,13 +15,15 @@ constexpr int kNoWindow = 1 << 30;
 constexpr int kMostLowRankRows = 6, kMostRank = 512;
 constexpr size_t kScratchBytes = 512 << 10;  // for each thread
 
+// By the root mean square. With a bias it is a layer norm, which first takes away the mean.
 struct Norm {
   const float* weight = nullptr;
   int width = 0;
   float eps = 0;
+  const float* bias = nullptr;
 };
 
-enum class Activation { none, silu, gelu, relu };  // gelu in its tanh form
+enum class Activation { none, silu, gelu, relu, gelu_erf, tanh };  // plain gelu is its tanh form
 
 // out = residual + activation(inputs x weights + bias + delta). In a gated matrix each pair of
 // panels is a gate and an up, and the activated gate multiplies the up.

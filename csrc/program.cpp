@@ -74,6 +74,16 @@ const Kind& Program::use_store(int index, Use use) {
 const BlockStore& Program::blocks(int store, Use use) { return use_store<BlockStore>(store, use); }
 const SlotStore& Program::slots(int store) { return use_store<SlotStore>(store, Use::slots); }
 
+void Program::require_axis(int axis) {
+  check(axis >= 0, "an axis cannot be negative");
+  last_axis_ = std::max(last_axis_, axis);
+}
+
+void Program::require_spliced_columns(int column, int width) {
+  check(column >= 0 && column <= kMostWidth, "splice: the column is out of range");
+  spliced_width_ = std::max(spliced_width_, column + width);
+}
+
 void Program::append(Instruction instruction) {
   const Device::Turn turn(*device_);
   (in_tail_ ? tail_ : body_).push_back(std::move(instruction));
@@ -87,6 +97,9 @@ std::vector<double> Program::run(const Batch& batch, int rows, std::span<const R
   check(arrays.size() == size_t(inputs_) + 1, "the number of inputs is wrong");
   for (size_t i = 0; i < arrays.size(); ++i)
     check(arrays[i].width == widths_[i], "an array has the wrong width");
+  check(!batch.axes.places || last_axis_ < batch.axes.count, "the batch has too few axes");
+  for (const Spliced& run : batch.spliced)
+    check(run.values.width >= spliced_width_, "the spliced values have too few columns");
 
   const Device::Turn turn(*device_);
   Stopwatch stopwatch(timed);

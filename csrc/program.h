@@ -25,6 +25,8 @@ class Program {
   const BlockStore& blocks(int store, Use use);
   const SlotStore& slots(int store);
   void require_batch() { needs_batch_ = true; }
+  void require_axis(int axis);  // of a batch that has any
+  void require_spliced_columns(int column, int width);
 
   void append(Instruction instruction);
   // Whatever is appended from now on runs only on the batch's wanted rows. It may read no input.
@@ -49,6 +51,7 @@ class Program {
   std::vector<Instruction> body_, tail_;
   bool in_tail_ = false;
   bool needs_batch_ = false;
+  int last_axis_ = kPositionAxis, spliced_width_ = 0;
   Frame frame_;
   Region scratch_;
 };

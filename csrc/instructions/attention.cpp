@@ -15,8 +15,8 @@ std::vector<Span> spans_of(const Frame& frame, TableOf table_of, const int32_t* 
   const Batch& batch = *frame.batch;
   std::vector<Span> spans(batch.counts.size());
   for (size_t s = 0; s < spans.size(); ++s)
-    spans[s] = {table_of(s), frame.first_rows[s], batch.starts[s], batch.counts[s],
-                lengths ? lengths[s] : 0};
+    spans[s] = {table_of(s),     frame.first_rows[s],      batch.starts[s],
+                batch.counts[s], lengths ? lengths[s] : 0, &frame.last_seen[frame.first_rows[s]]};
   return spans;
 }
 

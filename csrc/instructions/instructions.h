@@ -11,12 +11,18 @@ namespace stretto::instructions {
 using Floats = std::vector<float>;
 
 void embed(Program&, View out, const Matrix& table);
+// The table's row for each row's position, or its place on an axis.
+void look_up(Program&, View out, const Matrix& table, std::optional<int> axis);
+
+// `x`, with the batch's spliced values, from this column on, in place of its rows or added to them.
+void splice(Program&, View out, View x, int column, bool add);
 
 // out = residual + activation(matrix(norm(x)) + bias), with each row's adapter applied to the
-// matrix. An empty `bias` or `norm_weight` means none. A `precise` one also multiplies what
-// rounding its inputs left over.
+// matrix. An empty `bias` or `norm_weight` means none, and a `norm_bias` makes it a layer norm. A
+// `precise` one also multiplies what rounding its inputs left over.
 void linear(Program&, View out, View x, const Matrix& matrix, Floats bias, Floats norm_weight,
-            float eps, std::optional<View> residual, Activation activation, bool precise = false);
+            float eps, std::optional<View> residual, Activation activation, bool precise = false,
+            Floats norm_bias = {});
 
 // Sends each row through the `top_k` experts with the highest `logits`, and weighs their outputs
 // by the softmax of those logits.
@@ -25,13 +31,15 @@ void experts(Program&, View out, View x, View logits, std::vector<Matrix> gate_u
 
 // Normalises each `run` of columns. The weight is as wide as one run, or as all of them.
 void norm(Program&, View out, View x, Floats weight, float eps, int run);
+void layer_norm(Program&, View out, View x, Floats weight, Floats bias, float eps);
 
 void add(Program&, View out, View a, View b);
 void scale(Program&, View out, View x, float factor, std::optional<View> residual);
 void gate(Program&, View out, View x, View gate);
 
-// The cosines and then the sines of each row's position times the frequencies.
-void angles(Program&, View out, Floats frequencies, float magnitude);
+// The cosines and then the sines of each row's position times the frequencies. With `axes`, each
+// frequency takes the row's place on its own axis instead.
+void angles(Program&, View out, Floats frequencies, float magnitude, std::vector<int> axes = {});
 
 void rope(Program&, View out, View x, View angles);
 

@@ -60,6 +60,8 @@ struct Part {
   Product product = {};
 };
 
+const float* or_null(const Floats& values) { return values.empty() ? nullptr : values.data(); }
+
 // Fewer rows than this in a work item would spend too much of their time on unpacking weights.
 constexpr int kLeastBandRows = 12;
 constexpr int kItemsPerThread = 4;
@@ -75,7 +77,7 @@ int band_rows(int rows, int most, int pairs, int threads) {
 
 void linear(Program& program, View out, View x, const Matrix& matrix, Floats bias,
             Floats norm_weight, float eps, std::optional<View> residual, Activation activation,
-            bool precise) {
+            bool precise, Floats norm_bias) {
   check(program.readable(x).width == matrix.inputs(), "linear: the input has the wrong width");
   check(program.writable(out).width == matrix.outputs() / (matrix.gated() ? 2 : 1),
         "linear: the output has the wrong width");
@@ -83,11 +85,14 @@ void linear(Program& program, View out, View x, const Matrix& matrix, Floats bia
         "linear: the bias has the wrong length");
   check(norm_weight.empty() || norm_weight.size() == size_t(x.width),
         "linear: the norm has the wrong length");
+  check(norm_bias.empty() || norm_bias.size() == norm_weight.size(),
+        "linear: the norm's bias has the wrong length");
   check(!residual || program.readable(*residual).width == out.width,
         "linear: the residual has the wrong width");
 
   const int terms = precise ? 2 : 1;
-  program.append([=, bias = std::move(bias), weight = std::move(norm_weight)](const Frame& frame) {
+  program.append([=, bias = std::move(bias), weight = std::move(norm_weight),
+                  shift = std::move(norm_bias)](const Frame& frame) {
     Device& device = frame.device;
     std::vector<Part> parts;
     int pairs = 0;
@@ -100,7 +105,7 @@ void linear(Program& program, View out, View x, const Matrix& matrix, Floats bia
     }
     const Deltas adapters(matrix);
     char* memory = device.workspace(adapters.bytes(frame) + frame.rows * row_bytes);
-    const Norm norm{weight.empty() ? nullptr : weight.data(), x.width, eps};
+    const Norm norm{or_null(weight), x.width, eps, or_null(shift)};
     const std::vector<const float*> deltas = adapters.compute(frame, matrix, x, norm, memory);
 
     char* inputs = memory + adapters.bytes(frame);
@@ -112,7 +117,7 @@ void linear(Program& program, View out, View x, const Matrix& matrix, Floats bia
           .weights = section.data,
           .blocks = matrix.blocks(),
           .inputs = part.inputs,
-          .bias = bias.empty() ? nullptr : bias.data(),
+          .bias = or_null(bias),
           .gated = matrix.gated(),
           .residual = residual ? frame[*residual] : Rows{},
           .out = frame[{out.buffer, out.start, end}],

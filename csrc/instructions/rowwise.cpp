@@ -1,25 +1,61 @@
 // The instructions that work on each row alone.
+#include <algorithm>
 #include <cmath>
 
 #include "check.h"
 #include "instructions/instructions.h"
 
 namespace stretto::instructions {
+namespace {
 
-void embed(Program& program, View out, const Matrix& table) {
+// Appends the copying of the table's row `index_of(frame, row)` to each row.
+template <class IndexOf>
+void gather(Program& program, View out, const Matrix& table, IndexOf index_of, const char* rule) {
   check(program.writable(out).width == table.inputs() && !table.gated(),
         "embed: the output must be as wide as the table");
   check(table.sections().size() == 1, "embed: the table must be in one format");
   program.require_batch();
   program.append([=](const Frame& frame) {
-    const auto& ids = frame.batch->token_ids;
-    for (int id : ids) check(id >= 0 && id < table.outputs(), "a token id is not in the table");
+    for (int row = 0; row < frame.rows; ++row)
+      check(index_of(frame, row) >= 0 && index_of(frame, row) < table.outputs(), rule);
     const Section& rows = table.sections()[0];
     const auto unpack = frame.device.kernels.format(rows.format).unpack_row;
     frame.for_each_row(out.width * kLanes, [&](int row) {
-      const int panel = ids[row] / kLanes;
-      unpack(rows.data + panel / 2 * rows.pair_bytes, panel % 2, ids[row] % kLanes, frame[out][row],
+      const int index = index_of(frame, row), panel = index / kLanes;
+      unpack(rows.data + panel / 2 * rows.pair_bytes, panel % 2, index % kLanes, frame[out][row],
              out.width);
+    });
+  });
+}
+
+}  // namespace
+
+void embed(Program& program, View out, const Matrix& table) {
+  const auto id = [](const Frame& frame, int row) { return frame.batch->token_ids[row]; };
+  gather(program, out, table, id, "a token id is not in the table");
+}
+
+void look_up(Program& program, View out, const Matrix& table, std::optional<int> axis) {
+  if (axis) program.require_axis(*axis);
+  const auto place = [axis = axis.value_or(kPositionAxis)](const Frame& frame, int row) {
+    return frame.place_of(row, axis);
+  };
+  gather(program, out, table, place, "a position or a place on an axis is not in the table");
+}
+
+void splice(Program& program, View out, View x, int column, bool add) {
+  check(program.writable(out).width == program.readable(x).width, "splice: the widths differ");
+  program.require_batch();
+  program.require_spliced_columns(column, x.width);
+  program.append([=](const Frame& frame) {
+    const bool in_place = frame[out].data == frame[x].data;
+    if (in_place && frame.spliced.empty()) return;
+    frame.for_each_row(x.width, [&](int row) {
+      const float* values = frame.spliced.empty() ? nullptr : frame.spliced[row];
+      if (values && add)
+        frame.device.kernels.add(frame[x][row], values + column, x.width, frame[out][row]);
+      else if (values || !in_place)
+        std::copy_n(values ? values + column : frame[x][row], x.width, frame[out][row]);
     });
   });
 }
@@ -35,6 +71,18 @@ void norm(Program& program, View out, View x, Floats weight, float eps, int run)
       for (int at = 0; at < x.width; at += width)
         frame.device.kernels.norm(frame[x][row] + at, width, {weight.data() + at, run, eps},
                                   frame[out][row] + at);
+    });
+  });
+}
+
+void layer_norm(Program& program, View out, View x, Floats weight, Floats bias, float eps) {
+  check(program.writable(out).width == program.readable(x).width, "layer_norm: the widths differ");
+  check(weight.size() == size_t(x.width) && bias.size() == size_t(x.width),
+        "layer_norm: the weight and the bias must be as wide as the input");
+  program.append([=, weight = std::move(weight), bias = std::move(bias)](const Frame& frame) {
+    const Norm norm{weight.data(), x.width, eps, bias.data()};
+    frame.for_each_row(x.width, [&](int row) {
+      frame.device.kernels.norm(frame[x][row], x.width, norm, frame[out][row]);
     });
   });
 }
@@ -73,21 +121,27 @@ void add(Program& program, View out, View a, View b) {
   });
 }
 
-void angles(Program& program, View out, Floats frequencies, float magnitude) {
+void angles(Program& program, View out, Floats frequencies, float magnitude,
+            std::vector<int> axes) {
   check(size_t(program.writable(out).width) == 2 * frequencies.size(),
         "angles: the output needs two columns for each frequency");
+  check(axes.empty() || axes.size() == frequencies.size(),
+        "angles: each frequency needs an axis, or none does");
   program.require_batch();
-  program.append([=, frequencies = std::move(frequencies)](const Frame& frame) {
-    frame.for_each_row(out.width * kLanes, [&](int row) {
-      float *cos = frame[out][row], *sin = cos + frequencies.size();
-      for (float frequency : frequencies) {
-        // The angle is rounded to float32, as it was when the model was trained.
-        const double angle = float(frame.positions[row]) * frequency;
-        *cos++ = float(std::cos(angle)) * magnitude;
-        *sin++ = float(std::sin(angle)) * magnitude;
-      }
-    });
-  });
+  for (int axis : axes) program.require_axis(axis);
+  axes.resize(frequencies.size(), kPositionAxis);
+  program.append(
+      [=, frequencies = std::move(frequencies), axes = std::move(axes)](const Frame& frame) {
+        frame.for_each_row(out.width * kLanes, [&](int row) {
+          float *cos = frame[out][row], *sin = cos + frequencies.size();
+          for (size_t i = 0; i < frequencies.size(); ++i) {
+            // The angle is rounded to float32, as it was when the model was trained.
+            const double angle = float(frame.place_of(row, axes[i])) * frequencies[i];
+            *cos++ = float(std::cos(angle)) * magnitude;
+            *sin++ = float(std::sin(angle)) * magnitude;
+          }
+        });
+      });
 }
 
 void rope(Program& program, View out, View x, View angles) {

@@ -20,20 +20,20 @@ using PairSums = F32[2];
 
 // Some blocks of a row from input `first` on, normalised if there is a weight, and padded.
 [[gnu::flatten, gnu::noinline]] inline void read_blocks(const float* x, int first, int width,
-                                                        float scale, const Norm norm, int blocks,
-                                                        BlockInputs* out) {
+                                                        const Moments moments, const Norm norm,
+                                                        int blocks, BlockInputs* out) {
   for (int i = 0, at = first; i < 2 * blocks; ++i, at += kLanes)
-    out[i / 2][i % 2] = norm.weight ? normalised(x, at, scale, norm) : load(x + at, width - at);
+    out[i / 2][i % 2] = norm.weight ? normalised(x, at, moments, norm) : load(x + at, width - at);
 }
 
 template <class F>
 [[gnu::flatten]] void prepare(const float* x, int width, const Norm& norm, int terms, void* out) {
-  const float scale = norm.weight ? inverse_rms(x, norm) : 0;
+  const Moments moments = norm.weight ? moments_of(x, norm) : Moments{};
   const int total = divide_up(width, kBlockInputs);
   for (int first = 0; first < total; first += kMostConvertedBlocks) {
     const int blocks = lesser(kMostConvertedBlocks, total - first);
     BlockInputs values[kMostConvertedBlocks];
-    read_blocks(x, first * kBlockInputs, width, scale, norm, blocks, values);
+    read_blocks(x, first * kBlockInputs, width, moments, norm, blocks, values);
     auto* inputs = static_cast<typename F::Input*>(out) + first;
     F::convert(values, blocks, inputs);
     for (int term = 1; term < terms; ++term, inputs += total) {

@@ -68,9 +68,9 @@ class Layer:
                 ruin(self.store, [table[index]])
                 table[index] = table[index] if index % 2 else -1
 
-    def step(self, pieces, starts, tables):
+    def step(self, pieces, starts, tables, **more):
         counts = [len(piece) for piece in pieces]
-        batch = Batch([0] * sum(counts), starts, counts, [[table] for table in tables])
+        batch = Batch([0] * sum(counts), starts, counts, [[table] for table in tables], **more)
         out = self._pass(batch, array_for(self.backend, np.concatenate(pieces)))
         return np.split(np.asarray(out), np.cumsum(counts)[:-1])
 
@@ -345,6 +345,77 @@ def test_a_window_longer_than_any_sequence_changes_no_bit(native):
     assert_same_bits(got, wanted)
 
 
+# Runs of positions that see each other: alone, side by side, and across blocks and segments.
+ATOMIC = [range(3, 4), range(5, 9), range(9, 40), range(120, 270), range(300, 302)]
+every_atomic_case = pytest.mark.parametrize(
+    ("heads", "dtype", "window", "reach"),
+    [
+        (Heads(2, 3, 24), "f16", None, None),
+        (Heads(1, 1, 32), "q8", None, 20),
+        (Heads(1, 50, 2), "f32", 5, None),
+        (Heads(1, 4, 16), "q8", 130, None),
+    ],
+    ids=str,
+)
+
+
+def atomic_rows(spans):
+    """The runs in a batch of these spans of positions."""
+    firsts = itertools.accumulate(map(len, spans), initial=0)
+    return [
+        (first + each.start - span.start, len(each))
+        for first, span in zip(firsts, spans, strict=False)
+        for each in ATOMIC
+        if each.start in span
+    ]
+
+
+def attend_atomic(layer, sequence, ends, table=None):
+    table, outputs = table or layer.table_for(sequence), []
+    for start, end in itertools.pairwise([0, *ends]):
+        atomic = atomic_rows([range(start, end)])
+        outputs += layer.step([sequence[start:end]], [start], [table], atomic=atomic)
+    return np.concatenate(outputs)
+
+
+@every_atomic_case
+def test_atomic_runs_match_the_reference_in_any_steps(
+    native, single, reference, heads, dtype, window, reach
+):
+    (sequence,) = heads.sequences(310)
+
+    def attend(backend, *ends):
+        return attend_atomic(Layer(backend, heads, dtype, window, reach), sequence, ends)
+
+    got = attend(native, 310)
+    assert_close(got, attend(reference, 310))
+    assert_same_bits(attend(single, 4, 5, 9, 40, 120, 270, 300, 302, 310), got)
+    assert_same_bits(attend(native, 9, 41, 119, 271, 310), got)
+
+
+@every_atomic_case
+def test_atomic_runs_on_a_shared_prefix_change_no_bit(native, heads, dtype, window, reach):
+    (sequence,) = heads.sequences(310)
+    layer = Layer(native, heads, dtype, window, reach)
+    table = layer.table_for(sequence)
+    wanted = attend_atomic(layer, sequence, [310], table)
+    spans = [range(300, 302), range(299, 300), range(299, 303), range(305, 306), range(288, 310)]
+    tables = [table[:18] + layer.table_for(sequence[288:]) for _ in spans]
+    for each in tables:
+        layer.step([sequence[288:]], [288], [each], atomic=atomic_rows([range(288, 310)]))
+    pieces, starts = [sequence[span] for span in spans], [span.start for span in spans]
+    got = layer.step(pieces, starts, tables, atomic=atomic_rows(spans)[::-1])
+    assert_same_bits(np.concatenate(got), np.concatenate([wanted[span] for span in spans]))
+
+
+def test_an_atomic_run_sees_nothing_after_itself(native):
+    heads = Heads(1, 2, 20)
+    (sequence,) = heads.sequences(310)
+    clean = attend_atomic(Layer(native, heads, "f16"), sequence, [310])
+    sequence[270:] = np.nan
+    assert_same_bits(attend_atomic(Layer(native, heads, "f16"), sequence, [310])[:270], clean[:270])
+
+
 ENCODER_LENGTHS = (1, 15, 16, 17, 128, 129, 300)
 
 
@@ -359,8 +430,15 @@ def encode(backend, heads, reach, sequences):
     return run(backend, function, np.concatenate(sequences), batch=batch)
 
 
-@some_heads
-@pytest.mark.parametrize("reach", [None, 0, 7, 128, 400])
+@pytest.mark.parametrize(
+    ("heads", "reach"),
+    [
+        *itertools.product([Heads(1, 1, 7), Heads(2, 3, 17)], [None, 0, 7, 128, 400]),
+        (Heads(1, 50, 2), 7),
+        *((Heads(2, 1, dim), None) for dim in (1, 32, 64, 72, 512)),
+    ],
+    ids=str,
+)
 def test_an_encoder_matches_the_reference_in_any_company(native, single, reference, heads, reach):
     sequences = heads.sequences(*ENCODER_LENGTHS)
     got = encode(native, heads, reach, sequences)

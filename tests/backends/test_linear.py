@@ -1,11 +1,13 @@
 """Native matrix products match the reference in every format, and a row's bits are its own."""
 
 import itertools
+from typing import get_args
 
 import numpy as np
 import pytest
+import torch
 
-from stretto.backends.weights import MLP, GatedMLP, Linear, Norm
+from stretto.backends.weights import MLP, Activation, GatedMLP, Linear, Norm
 from tests.backends.harness import (
     CODE_BITS,
     FORMATS,
@@ -21,7 +23,7 @@ from tests.backends.harness import (
 )
 
 every_format = pytest.mark.parametrize("format", FORMATS)
-every_activation = pytest.mark.parametrize("activation", ["silu", "gelu", "relu"])
+every_activation = pytest.mark.parametrize("activation", get_args(Activation))
 
 # Rows, inputs and outputs, around a panel (16 outputs), a block (32 inputs), a chunk of blocks
 # (under 700 inputs), a tile of rows (6 at most) and a band of rows (128).
@@ -113,6 +115,19 @@ def test_each_activation_matches_the_reference(native, reference, activation, ro
         return np.stack([run(backend, lambda ops, x: ops.mlp(x, plain), x), gated])
 
     assert_close(both_kinds(native), both_kinds(reference))
+
+
+@pytest.mark.parametrize(
+    ("activation", "function", "least_size"),
+    [("gelu_erf", torch.nn.functional.gelu, 1), ("tanh", torch.tanh, 0)],
+)
+def test_an_activation_is_right_to_rounding(native, activation, function, least_size):
+    sizes = np.r_[np.geomspace(1e-20, 1e30, 2000), np.linspace(0, 20, 20_000), np.nan]
+    x = np.r_[sizes, -sizes].astype(np.float32)[:, None]
+    one = Linear(pack(native, [np.eye(1)], "f32"))
+    got = run(native, lambda ops, x: ops.linear(x, one, activation), x)
+    wanted = function(torch.from_numpy(x).double()).numpy()
+    np.testing.assert_allclose(got, wanted, rtol=2**-22, atol=least_size * 2**-24)
 
 
 @every_activation

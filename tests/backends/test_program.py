@@ -9,7 +9,7 @@ from stretto.backends.native.backend import NativeBackend
 from stretto.backends.native.fusion import fuse
 from stretto.backends.native.program import plan_buffers
 from stretto.backends.native.tracer import Tensor, Tracer
-from stretto.backends.weights import GatedMLP, Linear, Norm
+from stretto.backends.weights import GatedMLP, LayerNorm, Linear, Norm
 from tests.backends.harness import FORMATS, assert_same_bits, normal, pack, run
 
 WIDTH = 42
@@ -18,7 +18,8 @@ WIDTH = 42
 class Layers:
     """Ops from `WIDTH` columns to as many, so that any of them can follow any other."""
 
-    NAMES = ("linear", "mlp", "norm", "head_norm", "group_norm", "add", "scale", "gate", "halves")
+    NORMS = ("norm", "head_norm", "group_norm", "layer_norm")
+    NAMES = (*NORMS, "linear", "activated", "mlp", "add", "scale", "gate", "halves")
 
     def __init__(self, backend, format="f32"):
         def square(seed):
@@ -29,6 +30,7 @@ class Layers:
         self._mlp = GatedMLP(Linear(gate_up), self._linear)
         self._widen = Linear(pack(backend, [normal(WIDTH, WIDTH // 2) / WIDTH], format))
         self._norm = Norm(backend.vector(normal(WIDTH)), 1e-5)
+        self._layer_norm = LayerNorm(self._norm.weight, backend.vector(normal(WIDTH, seed=1)), 1e-5)
         self._head_norm = Norm(backend.vector(normal(WIDTH // 3)), 1e-5)
         self._group_norm = Norm(backend.vector(normal(WIDTH)), 1e-5, WIDTH // 3)
 
@@ -36,6 +38,10 @@ class Layers:
         match name:
             case "linear":
                 return ops.linear(a, self._linear)
+            case "activated":
+                return ops.linear(a, self._linear, "tanh")
+            case "layer_norm":
+                return ops.layer_norm(a, self._layer_norm)
             case "mlp":
                 return ops.gated_mlp(a, self._mlp)
             case "norm":
@@ -88,6 +94,9 @@ def residual_blocks(count):
 
 FUSIONS = {
     "a norm before": ([("norm", 0), ("linear", 1)], "linear"),
+    "a layer norm before": ([("layer_norm", 0), ("mlp", 1)], "linear linear"),
+    "only one layer norm": ([("layer_norm", 0), ("norm", 1), ("linear", 2)], "layer_norm linear"),
+    "an add after an activation": ([("activated", 0), ("add", 0, 1)], "linear"),
     "an add after": ([("linear", 0), ("add", 1, 0)], "linear"),
     "a whole block": (residual_blocks(1), "linear linear"),
     "a later residual": ([("linear", 0), ("norm", 0), ("add", 2, 1)], "norm linear"),

@@ -1,5 +1,7 @@
 """A bad shape or index raises `ValueError` before any kernel touches memory."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -12,6 +14,7 @@ from stretto.backends.weights import (
     DistanceBias,
     Experts,
     GatedMLP,
+    LayerNorm,
     Linear,
     LowRank,
     Norm,
@@ -55,6 +58,11 @@ def encode(ops, q, k, v, dim=4, bias=None):
     return ops.encoder_attention(q, k, v, dim=dim, scale=1, bias=bias)
 
 
+def centre_and_multiply(ops, x, bias):
+    normed = ops.layer_norm(x, LayerNorm(vector(8), vector(bias), 0))
+    return ops.linear(normed, Linear(matrix(4, 8)))
+
+
 def conv(ops, x, weights=24, bias=8, layer=3):
     return ops.conv(x, Conv(vector(weights), vector(bias)), layer=layer)
 
@@ -85,6 +93,14 @@ BAD_PASSES = [
     ("embed", lambda ops, x: ops.embed(matrix(4, 8, parts=2))),
     ("must divide", lambda ops, x: ops.norm(x, Norm(vector(3), 0))),
     ("must divide", lambda ops, x: ops.norm(x, Norm(vector(0), 0))),
+    ("as wide as the input", lambda ops, x: ops.layer_norm(x, LayerNorm(vector(7), vector(8), 0))),
+    *[("as wide as the input", partial(centre_and_multiply, bias=bias)) for bias in (0, 7)],
+    ("embed", lambda ops, x: ops.look_up(matrix(4, 8, parts=2))),
+    ("negative", lambda ops, x: ops.look_up(matrix(4, 8), -1)),
+    ("negative", lambda ops, x: ops.rope(x, Rotary(vector(2), 1, (0, -1)))),
+    ("needs an axis", lambda ops, x: ops.rope(x, Rotary(vector(2), 1, (0,)))),
+    ("column", lambda ops, x: ops.splice(x, column=-1)),
+    ("column", lambda ops, x: ops.splice(x, column=INT_MAX)),
     ("whole number of heads", lambda ops, x: ops.rope(x, Rotary(vector(3), 1))),
     ("no columns", lambda ops, x: ops.rope(x, Rotary(vector(0), 1))),
     ("widths differ", lambda ops, x: ops.add(x, left(ops, x, 4))),
@@ -161,13 +177,31 @@ BAD_BATCHES = [
     ("not in its store", {"tables": [[[0, -1]]]}),
     ("no slots", {"saves": [(0, 0, 0)]}),
     ("needs an adapter", {"adapters": [None, None]}),
+    ("position or a place", {"starts": [19]}),
+    *[("position or a place", {"axes": np.int32([[0, 0], [0, place]])}) for place in (-1, 20)],
+    ("too few axes", {"axes": np.int32([[0], [0]])}),
+    ("each row needs its place", {"axes": np.int32([[0, 0]])}),
+    ("too few columns", {"spliced": [(0, normal(1, 10))]}),
+    *[("spliced row", {"spliced": [(row, normal(2, 11))]}) for row in (-1, 1, INT_MAX)],
+    ("overlap", {"spliced": [(1, normal(1, 11)), (0, normal(2, 11))]}),
+    *[("atomic run is not", {"atomic": [run]}) for run in [(-1, 2), (1, 2), (0, 0), (1, INT_MAX)]],
+    ("overlap", {"atomic": [(0, 2), (1, 1)]}),
+    (
+        "one sequence",
+        {"starts": [0, 0], "counts": [1, 1], "tables": [[[0]], [[1]]], "atomic": [(0, 2)]},
+    ),
 ]
 
 
 @pytest.mark.parametrize(("message", "changes"), BAD_BATCHES)
 def test_a_bad_batch_writes_nothing_and_leaves_the_pass_usable(message, changes):
-    store, table = new_store(), matrix(10, 8)
-    compiled = BACKEND.compile(lambda ops: attend(ops, *[ops.embed(table)] * 3), [], [store])
+    store, table, places = new_store(), matrix(10, 8), matrix(20, 8)
+
+    def function(ops):
+        x = ops.add(ops.embed(table), ops.look_up(places, 1))
+        return ops.splice(attend(ops, x, x, x), column=3)
+
+    compiled = BACKEND.compile(function, [], [store])
 
     def written():
         return any(store.memory.block(block).any() for block in range(CAPACITY))

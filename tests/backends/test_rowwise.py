@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from stretto.backends.backend import Batch
-from stretto.backends.weights import Norm, Rotary
+from stretto.backends.weights import LayerNorm, Norm, Rotary
 from tests.backends.harness import assert_close, assert_same_bits, normal, run
 
 
@@ -32,6 +32,32 @@ def test_norm_matches_the_reference(native, reference, rows, runs, dim, grouped)
         return run(backend, lambda ops, x: ops.norm(x, weights), x)
 
     assert_close(norm(native), norm(reference))
+
+
+def layer_norm(backend, x, eps=1e-5):
+    weights = LayerNorm(*(backend.vector(normal(x.shape[1], seed=seed)) for seed in (1, 2)), eps)
+    return run(backend, lambda ops, x: ops.layer_norm(x, weights), x)
+
+
+@pytest.mark.parametrize("rows", [1, 300])
+@pytest.mark.parametrize("width", [1, 15, 16, 17, 100, 4099])
+def test_layer_norm_matches_the_reference(native, reference, rows, width):
+    x = normal(rows, width)
+    x[1::4] *= 1e-3  # where epsilon counts
+    x[2::4] *= 1e6 if width > 1 else 1
+    x[3::4] = 0
+    assert_close(layer_norm(native, x), layer_norm(reference, x))
+
+
+@pytest.mark.parametrize("mean", [30, -1e4, 3e6])
+@pytest.mark.parametrize("width", [17, 100, 4099])
+def test_layer_norm_loses_nothing_to_a_large_mean(native, mean, width):
+    x = normal(5, width) + np.float32(mean)
+    x[4] = mean * 1.1
+    centred = x - x.mean(axis=1, keepdims=True, dtype=np.float64)
+    wanted = centred / np.sqrt(centred.var(axis=1, keepdims=True) + 1e-12)
+    wanted = wanted * normal(width, seed=1) + normal(width, seed=2)
+    assert_close(layer_norm(native, x, 1e-12), wanted.astype(np.float32))
 
 
 @pytest.mark.parametrize("magnitude", [1.0, 1.3])
@@ -87,8 +113,10 @@ def test_a_rows_bits_do_not_depend_on_the_batch_or_the_threads(native, single):
     def compile_block(backend):
         norm, rotary = Norm(backend.vector(normal(34)), 1e-5), rotary_for(backend, 34)
         grouped = Norm(backend.vector(normal(102)), 1e-5, 51)
+        centred = LayerNorm(grouped.weight, grouped.weight, 1e-5)
 
         def block(ops, x):
+            x = ops.layer_norm(x, centred)
             x = ops.add(x, ops.rope(ops.norm(x, norm), rotary))
             return ops.scale(ops.gate(ops.norm(x, grouped), x), 0.3)
 

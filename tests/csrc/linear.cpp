@@ -107,11 +107,11 @@ class ProductCase {
 
   // Takes the inputs and, if there is one, the residual.
   Array multiply(const std::shared_ptr<Device>& device, const std::vector<Array>& arrays,
-                 const Floats& norm = {}) const {
+                 const Floats& norm = {}, const Floats& norm_bias = {}) const {
     return run(device, arrays, width_, [&](Program& p, View to, auto& in) {
       const auto residual = in.size() > 1 ? std::optional(in[1]) : std::nullopt;
       instructions::linear(p, to, in[0], matrix_, bias_, norm, 1e-5f, residual,
-                           matrix_.gated() ? Activation::silu : Activation::none);
+                           matrix_.gated() ? Activation::silu : Activation::none, false, norm_bias);
     });
   }
 
@@ -145,6 +145,13 @@ class ProductCase {
     Array apart = multiply(subject_.alone, {normed});
     for (size_t i = 0; i < apart.values.size(); ++i) apart.values[i] += residual.values[i];
     expect_same_bits(multiply(subject_.shared, {x, residual}, weight), apart, "fusing");
+
+    const Floats shift = random.floats(x.width);
+    const Array centred = run(subject_.alone, {x}, x.width, [&](Program& p, View to, auto& in) {
+      instructions::layer_norm(p, to, in[0], weight, shift, 1e-5f);
+    });
+    expect_same_bits(multiply(subject_.shared, {x}, weight, shift),
+                     multiply(subject_.alone, {centred}), "fusing a layer norm");
   }
 
  private:
@@ -283,12 +290,15 @@ void check_activations(Subject& subject) {
     return out.values;
   };
   const Floats relu = activated(Activation::relu), gelu = activated(Activation::gelu),
-               swish = activated(Activation::silu);
+               swish = activated(Activation::silu), exact = activated(Activation::gelu_erf),
+               squashed = activated(Activation::tanh);
   for (int i = 0; i < x.rows; ++i) {
     const double v = x.values[i], error = kRounding * std::abs(v);
     const double tanh = std::tanh(std::sqrt(2 / std::numbers::pi) * (v + 0.044715 * v * v * v));
     expect_near(relu[i], std::max(v, 0.0), 0, "relu");
     expect_near(gelu[i], v * (1 + tanh) / 2, error, "gelu");
+    expect_near(exact[i], v * std::erfc(-v / std::numbers::sqrt2) / 2, error / 8, "gelu_erf");
+    expect_near(squashed[i], std::tanh(v), kRounding / 8, "tanh");
     expect_near(swish[i], silu(v), error, "silu");
   }
 }

@@ -38,6 +38,42 @@ void check_norm(Subject& subject, int dim, bool shared, Random& random) {
   }
 }
 
+void check_layer_norm(Subject& subject, int width, float offset, Random& random) {
+  constexpr float kEps = 0.01f;
+  Array x = random.array(kRows, width);
+  for (float& value : x.values) value += offset;
+  const Floats weight = random.floats(width), bias = random.floats(width);
+  const Array out = run_rowwise(subject, {x}, width, 0, [&](Program& p, View to, auto& in) {
+    instructions::layer_norm(p, to, in[0], weight, bias, kEps);
+  });
+  for (int row = 0; row < kRows; ++row) {
+    double mean = 0, variance = 0;
+    for (int i = 0; i < width; ++i) mean += double(x[row][i]) / width;
+    for (int i = 0; i < width; ++i) variance += (x[row][i] - mean) * (x[row][i] - mean) / width;
+    for (int i = 0; i < width; ++i)
+      expect_near(out[row][i],
+                  (x[row][i] - mean) / std::sqrt(variance + kEps) * weight[i] + bias[i], kRounding,
+                  "layer_norm");
+  }
+}
+
+// The values end where the columns that are read do.
+void check_splice(Subject& subject, int width, bool add, Random& random) {
+  constexpr int kFirst = 60, kColumn = 3;
+  const Array x = random.array(kRows, width);
+  const Array values = random.array(kRows - kFirst, kColumn + width);
+  Batch batch = stateless_batch(0, kRows);
+  batch.spliced = {{{kFirst, values.rows}, values.view()}};
+  const auto emit = [&](Program& p, View to, auto& in) {
+    instructions::splice(p, to, in[0], kColumn, add);
+  };
+  Array wanted = x;
+  for (int row = kFirst; row < kRows; ++row)
+    for (int i = 0; i < width; ++i)
+      wanted[row][i] = values[row - kFirst][kColumn + i] + (add ? x[row][i] : 0);
+  expect_same_bits(run(subject.shared, {x}, width, emit, batch), wanted, "splice");
+}
+
 void check_add(Subject& subject, int width, Random& random) {
   const Array a = random.array(kRows, width), b = random.array(kRows, width);
   const Array out = run_rowwise(subject, {a, b}, width, 0, [](Program& p, View to, auto& in) {
@@ -103,6 +139,8 @@ void check_rowwise(Subject& subject) {
   for (int size : {1, 7, 16, 17, 100}) {
     subject.doing = "rows of size " + std::to_string(size);
     for (bool shared : {true, false}) check_norm(subject, size, shared, random);
+    for (float offset : {0.0f, 1e4f}) check_layer_norm(subject, size, offset, random);
+    for (bool add : {false, true}) check_splice(subject, size, add, random);
     check_scale(subject, size, random);
     check_gate(subject, size, random);
     check_add(subject, size, random);

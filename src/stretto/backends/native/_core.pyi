@@ -48,6 +48,8 @@ class Activation(enum.Enum):
     silu = 1
     gelu = 2
     relu = 3
+    gelu_erf = 4
+    tanh = 5
 
 class Adapter:
     @property
@@ -129,6 +131,9 @@ class Program:
         saves: Sequence[tuple[int, int, int]] = (),
         adapters: Sequence[Adapter | None] = (),
         wanted: Sequence[int] = (),
+        axes: NDArray[np.int32] | None = None,
+        spliced: Sequence[tuple[int, _Floats]] = (),
+        atomic: Sequence[tuple[int, int]] = (),
         timed: bool = False,
     ) -> list[float]:
         """If `timed`, the seconds spent on checking the batch, and then on each instruction."""

@@ -11,12 +11,16 @@ Rule = Callable[[Instruction, Instruction, str], Instruction | None]
 
 
 def _norm_into_linear(writer: Instruction, reader: Instruction, name: str) -> Instruction | None:
-    if (writer.name, reader.name, name) != ("norm", "linear", "x"):
+    if writer.name not in ("norm", "layer_norm") or (reader.name, name) != ("linear", "x"):
         return None
-    weight, eps = writer.constants["weight"], writer.constants["eps"]
-    if writer.constants["run"] != writer.out.width or "norm_weight" in reader.constants:
+    norm = writer.constants
+    if norm.get("run", writer.out.width) != writer.out.width or "norm_weight" in reader.constants:
         return None
-    constants = reader.constants | {"norm_weight": weight, "eps": eps}
+    # A product takes an empty vector for none, so a faulty norm is left to be refused on its own.
+    vectors = {f"norm_{part}": norm[part] for part in ("weight", "bias") if part in norm}
+    if any(len(vector) != writer.out.width for vector in vectors.values()):
+        return None
+    constants = reader.constants | vectors | {"eps": norm["eps"]}
     return replace(reader, reads=reader.reads | writer.reads, constants=constants)
 
 

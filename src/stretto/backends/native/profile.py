@@ -70,7 +70,9 @@ def _count(listing: Listing, rows: int, batch: Batch) -> list[Work]:
     if batch.wanted:
         spans = zip(batch.starts, batch.counts, batch.wanted, strict=True)
         starts = [start + count - wanted for start, count, wanted in spans]
-        rows, batch = sum(batch.wanted), batch._replace(starts=starts, counts=list(batch.wanted))
+        # The wanted rows are the last of a prompt, and so hardly ever in an atomic run.
+        rows = sum(batch.wanted)
+        batch = batch._replace(starts=starts, counts=list(batch.wanted), atomic=())
     return work + [count_work(i, rows, batch, listing.stores) for i in listing.tail]
 
 

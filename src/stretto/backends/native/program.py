@@ -46,7 +46,7 @@ class NativePass:
         rows = len(inputs[0] if batch is None else batch.token_ids)
         output = np.empty((rows, self._width), np.float32)
         batch = batch or _NO_BATCH
-        if seconds := self._program.run(output, inputs, *batch[:8], self._profiler.enabled):
+        if seconds := self._program.run(output, inputs, *batch, self._profiler.enabled):
             self._profiler.record(self._listing, rows, batch, seconds)
         return output[: sum(batch.wanted)] if batch.wanted else output
 
@@ -74,12 +74,17 @@ def plan_buffers(
     free: defaultdict[int, list[int]] = defaultdict(list)  # by width
     for instruction in instructions:
         out = instruction.out
+        reads = dict.fromkeys(columns.tensor for columns in instruction.reads.values())
+        ended = [t for t in reads if last_reader[t] is instruction and t not in callers]
+        # In place, a splice has nothing to do in a step with no media.
+        in_place = instruction.name == "splice" and [t.width for t in ended] == [out.width]
+        if in_place and out not in buffers:
+            buffers[out] = buffers[ended.pop()]
         if out.width and out not in buffers:
             if not free[out.width]:
                 free[out.width].append(len(widths))
                 widths.append(out.width)
             buffers[out] = free[out.width].pop()
-        for tensor in dict.fromkeys(columns.tensor for columns in instruction.reads.values()):
-            if last_reader[tensor] is instruction and tensor not in callers:
-                free[tensor.width].append(buffers[tensor])
+        for tensor in ended:
+            free[tensor.width].append(buffers[tensor])
     return buffers, widths

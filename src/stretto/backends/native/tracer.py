@@ -9,10 +9,12 @@ from stretto.backends.native import _core
 from stretto.backends.state import StateGroup, locate_layer
 from stretto.backends.weights import (
     MLP,
+    Activation,
     Conv,
     DistanceBias,
     Experts,
     GatedMLP,
+    LayerNorm,
     Linear,
     Matrix,
     Norm,
@@ -56,8 +58,14 @@ class Tracer:
     def embed(self, table: Matrix) -> Columns:
         return self._emit("embed", table.inputs, {}, table=table)
 
-    def linear(self, x: Columns, weights: Linear) -> Columns:
-        return self._linear(x, weights, weights.matrix.outputs, "none")
+    def look_up(self, table: Matrix, axis: int | None = None) -> Columns:
+        return self._emit("look_up", table.inputs, {}, table=table, axis=axis)
+
+    def splice(self, x: Columns, *, column: int = 0, add: bool = False) -> Columns:
+        return self._emit("splice", x.width, {"x": x}, column=column, add=add)
+
+    def linear(self, x: Columns, weights: Linear, activation: Activation | None = None) -> Columns:
+        return self._linear(x, weights, weights.matrix.outputs, activation or "none")
 
     def mlp(self, x: Columns, weights: MLP) -> Columns:
         inner = self._linear(x, weights.up, weights.down.matrix.inputs, weights.activation)
@@ -84,11 +92,20 @@ class Tracer:
             "norm", x.width, {"x": x}, weight=weights.weight, eps=weights.eps, run=run
         )
 
+    def layer_norm(self, x: Columns, weights: LayerNorm) -> Columns:
+        constants = {"weight": weights.weight, "bias": weights.bias, "eps": weights.eps}
+        return self._emit("layer_norm", x.width, {"x": x}, **constants)
+
     def rope(self, x: Columns, rotary: Rotary) -> Columns:
         if rotary not in self._angles:
             width = 2 * len(rotary.frequencies)
             self._angles[rotary] = self._emit(
-                "angles", width, {}, frequencies=rotary.frequencies, magnitude=rotary.magnitude
+                "angles",
+                width,
+                {},
+                frequencies=rotary.frequencies,
+                magnitude=rotary.magnitude,
+                axes=rotary.axes,
             )
         return self._emit("rope", x.width, {"x": x, "angles": self._angles[rotary]})
 

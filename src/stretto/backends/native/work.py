@@ -43,7 +43,7 @@ def name_ops(instructions: Sequence[Instruction]) -> list[str]:
 
     def fed_by(tensor: Tensor) -> str:
         reader = readers.get(tensor)
-        if reader and reader.name in ("norm", "rope", "scale"):
+        if reader and reader.name in ("norm", "layer_norm", "rope", "scale"):
             return fed_by(reader.out)
         return reader.name if reader else ""
 
@@ -119,4 +119,4 @@ def _positions(group: StateGroup, batch: Batch) -> tuple[int, int]:
         window = group.spec.window or start + count
         read += min(start, window - 1) + count if count else 0
         seen += sum(min(position + 1, window) for position in range(start, start + count))
-    return read, seen
+    return read, seen + sum(count * (count - 1) // 2 for _, count in batch.atomic)
