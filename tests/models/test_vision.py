@@ -7,7 +7,6 @@ from functools import cache
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
 from stretto.backends.native.device import choose_isa
 from stretto.backends.torch.ops import TorchOps
@@ -27,6 +26,7 @@ from tests.support.vision import (
     build_vision_model,
     reference_vision_logits,
     reference_vision_model,
+    rename_tensors,
     stretto_vision_logits,
     varied,
     vision_prompt,
@@ -87,12 +87,6 @@ def edit_section(folder, section, *dropped, **changes):
     values = json.loads((folder / "config.json").read_text())[section]
     kept = {key: value for key, value in values.items() if key not in dropped}
     edit_config(folder, **{section: kept | changes})
-
-
-def edit_tensors(folder, rename):
-    tensors = load_file(folder / "model.safetensors")
-    kept = {rename(name): values for name, values in tensors.items() if rename(name)}
-    save_file(kept, folder / "model.safetensors")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
@@ -200,7 +194,7 @@ def test_gemma3_finds_its_tower_under_each_name_that_it_has_had(copy_of, outer, 
 
     folder = copy_of("gemma3")
     expected = expected_of(folder)
-    edit_tensors(folder, rename)
+    rename_tensors(folder, rename)
     np.testing.assert_allclose(logits_of(folder), expected, rtol=0, atol=1e-3)
     assert open_source(folder).image_settings() is not None
 
@@ -208,7 +202,7 @@ def test_gemma3_finds_its_tower_under_each_name_that_it_has_had(copy_of, outer, 
 def test_gemma3_without_its_tower_is_a_text_model(copy_of):
     folder, parts = copy_of("gemma3"), [random_tokens(40)]
     prompt, expected = vision_prompt(folder, parts), expected_of(folder, parts)
-    edit_tensors(folder, lambda name: name if "language_model" in name else None)
+    rename_tensors(folder, lambda name: name if "language_model" in name else None)
     edit_config(folder, vision_config={"model_type": "siglip_vision_model"})
     np.testing.assert_allclose(stretto_vision_logits(folder, prompt), expected, rtol=0, atol=1e-3)
     assert open_source(folder).image_settings() is None

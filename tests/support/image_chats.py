@@ -7,8 +7,9 @@ from pathlib import Path
 
 import tokenizers
 from PIL import Image
-from tests.support.vision import build_vision_model, reference_vision_model, varied
 from tokenizers import decoders, models, pre_tokenizers, processors
+
+from tests.support.vision import build_vision_model, reference_vision_model, varied
 
 IMAGE_FAMILIES = ("idefics3", "gemma3", "qwen3_vl")
 

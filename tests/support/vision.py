@@ -1,7 +1,7 @@
 """Small random models that see, prompts with random pictures, and transformers' logits for them."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -83,6 +83,15 @@ def build_vision_model(folder: Path, recipe: Recipe, dtype: str = "float32", see
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps(_preprocessing(_config(folder))))
     return folder
+
+
+def rename_tensors(folder: Path, rename: Callable[[str], str | None]) -> None:
+    """Drops those that get no name."""
+    from safetensors.torch import load, save_file
+
+    tensors = load((folder / "model.safetensors").read_bytes())
+    kept = {rename(name): values for name, values in tensors.items() if rename(name)}
+    save_file(kept, folder / "model.safetensors")
 
 
 def _config(folder: Path) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from tests.support.models import (
 from tests.support.vision import (
     build_vision_model,
     reference_vision_logits,
+    rename_tensors,
     stretto_vision_logits,
     vision_prompt,
 )
@@ -46,6 +47,8 @@ def converted(tmp_path_factory):
     folders = {name: build_model(tmp_path_factory.mktemp("m"), r) for name, r in RECIPES.items()}
     for name, recipe in SEEING.items():  # in bfloat16, which survives a matrix forced to float16
         folder = build_vision_model(tmp_path_factory.mktemp("m"), recipe, "bfloat16")
+        # As published: the converter does not know transformers' newer name for Gemma's tower.
+        rename_tensors(folder, lambda n: n.replace("vision_tower.", "vision_tower.vision_model."))
         folders[f"seeing {name}"] = folder
     for name, folder in folders.items():
         # As published: the converter does not know transformers' newer names for these layers.
