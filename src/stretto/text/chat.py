@@ -150,8 +150,9 @@ class _Template:
             text = well_formed(self._render(chat, variables))
         except Exception as error:  # a template is a program, and can fail in any way
             reason = well_formed(self._guard.unmark(str(error))).replace(self._end_mark, "")
+            hint = " (It may take images only in user messages.)" if images else ""
             raise RequestError(
-                f"The model's chat template refused these messages: {reason:.500}", param="messages"
+                f"The model's chat template refused these messages: {reason:.500}{hint}", "messages"
             ) from error
         if continues:
             text, found, _ = text.rpartition(self._end_mark)
