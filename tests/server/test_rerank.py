@@ -87,11 +87,12 @@ def test_only_so_many_tokens_of_a_document_are_read(server):
         ({"documents": ["a", {"body": "b"}]}, "documents", "documents[1] must have text in text"),
         ({"documents": [{"text": 5}]}, "documents", "must have text"),
         ({"documents": [LONG], "max_chunks_per_doc": 2}, "documents", "maximum context length"),
+        ({"relevant_spans": {"mode": "enabled"}}, "relevant_spans", "cannot be honoured"),
         ({"top_n": -1}, "top_n", "cannot be -1"),
         ({"max_tokens_per_doc": 0}, "max_tokens_per_doc", "cannot be 0"),
         ({"truncate_prompt_tokens": 4}, "truncate_prompt_tokens", "from 5 to"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_bad_field_is_a_400_that_names_it(server, fields, param, cause):
     response = post(server, **fields)

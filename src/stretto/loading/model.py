@@ -84,8 +84,8 @@ def load_model(path: Path, config: EngineConfig, backend: Backend) -> LoadedMode
         model.context_length = min(model.context_length, most_tokens(path) or model.context_length)
     pooler = _after_final_norm(loaded.pooling, model) if loaded else None
     # The context length stands for the one choice that `max_model_len` makes: LongRoPE's factors.
-    facts = [settings.given, checkpoint.digest(), config.quantize, model.context_length]
-    facts += loaded.facts if loaded else []
+    facts: list[object] = [settings.given, checkpoint.digest(), config.quantize]
+    facts += [model.context_length, loaded.facts if loaded else None]
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
     weight_format = config.quantize or ", ".join(types) or "as stored"
     precision = _nearest_precision(types[0]) if types else config.quantize

@@ -13,6 +13,7 @@ from stretto.front.retrieval.jobs import Scoring, Vector
 from stretto.server.fields import read_body, receive_fields
 from stretto.server.retrieval import PoolingBody, Work, answer, check_size
 from stretto.server.service import Service
+from stretto.server.unsupported import unsupported
 
 router = APIRouter()
 
@@ -29,6 +30,7 @@ class RerankBody(PoolingBody, frozen=True, kw_only=True):
     rank_fields: tuple[str, ...] = ()
     max_tokens_per_doc: _Count | None = None
     max_chunks_per_doc: _Count = 1
+    relevant_spans: dict[str, Any] | None = None
     raw_scores: bool = False
 
 
@@ -36,6 +38,8 @@ class RerankBody(PoolingBody, frozen=True, kw_only=True):
 @router.post("/v2/rerank")
 async def rerank(request: Request) -> Response:
     body = read_body(await receive_fields(request), RerankBody)
+    if body.relevant_spans and body.relevant_spans.get("mode") != "disabled":
+        raise unsupported("relevant_spans", body.relevant_spans, "a document is scored as a whole")
     intake = Service.of(request).engine.intake
     return await answer(request, body, "rerank", partial(_prepare, intake, body))
 
