@@ -51,12 +51,12 @@ def peer_python() -> Path:
     return environment_python(f"ctranslate2-{VERSION}", *_NEEDS)
 
 
-def converted(model: Model) -> Path:
+def converted(model: Model, *flags: str) -> Path:
     """The model in float32. CTranslate2 quantises it on loading."""
     converter = ("-m", "ctranslate2.converters.transformers", "--model", model.folder)
     return cached(
         f"ctranslate2-{VERSION}/{model.folder.name}",
-        lambda path: call(peer_python(), *converter, "--output_dir", path),
+        lambda path: call(peer_python(), *converter, *flags, "--output_dir", path),
     )
 
 

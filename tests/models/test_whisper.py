@@ -14,14 +14,14 @@ from tests.support.speech import MELS, build_whisper, random_window
 TOKENS = random_tokens(150)
 
 
-def logits_of(folder, window, device="native"):
+def logits_of(folder, window, device="cpu"):
     config = EngineConfig(
         str(folder), device=device, kv_cache_dtype="f32", threads=1, cache_memory="8MiB"
     )
     return prompt_logits(config, TOKENS, media=[window])[0]
 
 
-@pytest.mark.parametrize("device", ["native", "torch"])
+@pytest.mark.parametrize("device", ["cpu", "torch"])
 @pytest.mark.parametrize(
     "settings",
     [

@@ -1,10 +1,13 @@
-"""A small random Whisper, and windows of sound for it."""
+"""Whisper models, small and random or real, and sound for them."""
 
+import io
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from benchmarks.speech import RATE, Speech
+from stretto.loading.hub import resolve_model
 from stretto.models.encoder import EncoderInput
 from stretto.sampling.timestamps import TimestampRules
 from tests.support.models import VOCAB_SIZE
@@ -52,3 +55,60 @@ def build_whisper(folder: Path, dtype: str = "float32", seed: int = 0, **setting
 def random_window(seed: int = 0, mels: int = MELS) -> EncoderInput:
     frames = np.random.default_rng(seed).standard_normal((2 * SOURCE_POSITIONS, mels), np.float32)
     return EncoderInput.of(frames, SOURCE_POSITIONS)
+
+
+def whisper_tiny() -> Path:
+    """The folder of the real model, downloaded once."""
+    return resolve_model("openai/whisper-tiny")
+
+
+def encoded(
+    samples: np.ndarray, rate: int, format: str, subtype: str | None = None, **options: Any
+) -> bytes:
+    """A file that libsndfile wrote."""
+    import soundfile
+
+    file = io.BytesIO()
+    channels = samples.shape[1] if samples.ndim > 1 else 1
+    with soundfile.SoundFile(file, "w", rate, channels, subtype, format=format, **options) as sound:
+        for start in range(0, len(samples), rate):  # its Vorbis encoder cannot take much at once
+            sound.write(samples[start : start + rate])
+    return file.getvalue()
+
+
+def muxed(samples: np.ndarray, rate: int, format: str, codec: str, **options: str) -> bytes:
+    """A file that FFmpeg wrote, from `[frames, 2]`."""
+    import av
+
+    file = io.BytesIO()
+    with av.open(file, "w", format, options) as container:
+        stream = container.add_stream(codec, rate, {"aac_coder": "fast"}, bit_rate=256_000)
+        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples.T), "fltp", "stereo")
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux([*stream.encode(frame), *stream.encode()])
+    return file.getvalue()
+
+
+def reference_transcripts(folder: Path, speeches: list[Speech]) -> list[str]:
+    """By transformers in float32, with Whisper's own thresholds and fallback."""
+    import torch
+    from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+    processor = WhisperProcessor.from_pretrained(folder)
+    model = WhisperForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
+    torch.manual_seed(0)
+    texts = []
+    for speech in speeches:
+        whole = {"truncation": False, "padding": "longest"} if speech.seconds > 30 else {}
+        inputs = processor(speech.samples, sampling_rate=RATE, return_tensors="pt", **whole)
+        token_ids = model.generate(
+            **inputs,
+            language="en",
+            return_timestamps=True,
+            temperature=(0.0, 0.2, 0.4, 0.6, 0.8, 1.0),
+            compression_ratio_threshold=1.35,  # it compresses tokens, not text
+            logprob_threshold=-1.0,
+            no_speech_threshold=0.6,
+        )
+        texts.append(processor.decode(token_ids[0], skip_special_tokens=True).strip())
+    return texts

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import Protocol, Self
 
 from stretto.engine.request import Request, StepResult
-from stretto.errors import EngineError
+from stretto.errors import EngineError, RequestError, StrettoError
 from stretto.front.intake import Intake
 from stretto.front.open_request import OpenRequest
+from stretto.front.rounds import Rounds
 from stretto.outputs import RequestStatus
 from stretto.params import RequestOutputKind
 from stretto.stages.stage import StageStats
@@ -46,6 +47,7 @@ class Submission:
         self.paused = False
         self.cancelled = False
         self.expiry: asyncio.TimerHandle | None = None  # set while it is paused
+        self.error: Exception | None = None  # one that is not in a request's record
         self._cancel = cancel
         self._changed = asyncio.Event()
 
@@ -78,6 +80,34 @@ class Submission:
         self._cancel(self)
 
 
+class Series(Submission):
+    """A submission whose requests come in rounds. Between two of them it is still open."""
+
+    def __init__(self, client_id: str, cancel: Callable[[Submission], None]) -> None:
+        super().__init__(client_id, cancel)
+        self.ended = False
+        self._round_ended = asyncio.Event()
+
+    @property
+    def finished(self) -> bool:
+        return self.ended
+
+    @property
+    def status(self) -> RequestStatus | None:
+        if self.ended:
+            return None
+        return super().status or (RequestStatus.PAUSED if self.paused else RequestStatus.QUEUED)
+
+    async def round_ended(self) -> None:
+        while not super().finished:
+            await self._round_ended.wait()
+            self._round_ended.clear()
+
+    def notify(self) -> None:
+        super().notify()
+        self._round_ended.set()
+
+
 class AsyncEngine:
     """Routes each update to the submission that waits for it."""
 
@@ -87,6 +117,7 @@ class AsyncEngine:
         self._stage = stage
         self._pause_timeout_s = pause_timeout_s
         self._submissions: set[Submission] = set()
+        self._drivers: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
         self._in_stage: dict[str, tuple[OpenRequest, Submission]] = {}
 
     def attach(self) -> None:
@@ -108,6 +139,27 @@ class AsyncEngine:
             self._cancel(submission)
             raise
         return submission
+
+    async def submit_rounds(self, client_id: str, rounds: Rounds) -> Submission:
+        """Queues the first round, or raises. The rest follow, each made on another thread.
+
+        Such work is of use only whole, so cancelling it is an error.
+        """
+        self.attach()
+        series = Series(client_id, self._cancel)
+        self._submissions.add(series)
+        driver = asyncio.create_task(self._drive(series, rounds))
+        self._drivers.add(driver)
+        driver.add_done_callback(self._drivers.discard)
+        try:
+            await series.changed()
+            if series.error is not None:
+                raise series.error
+        except BaseException:
+            self._cancel(series)
+            raise
+        series.notify()  # for the caller, in case that news was the last
+        return series
 
     def status(self, client_id: str) -> RequestStatus | None:
         """`None` if no open request has this id."""
@@ -133,6 +185,27 @@ class AsyncEngine:
         """Stops the stage. Open requests fail."""
         self._on_end("The engine was shut down.")
         self._stage.close()
+
+    async def _drive(self, series: Series, rounds: Rounds) -> None:
+        """It is never cancelled from outside, so `rounds` is not closed while a thread is in it."""
+        try:
+            while not series.cancelled:
+                requests = await asyncio.to_thread(lambda: next(rounds, None))
+                if requests is None:
+                    return
+                series.requests = requests
+                self._start(series)
+                series.notify()
+                await series.round_ended()
+            raise RequestError("The request was cancelled.", code="request_cancelled")
+        except Exception as error:
+            if not isinstance(error, StrettoError):
+                logger.exception("Request %.200r failed.", series.client_id)
+            series.error = error
+            rounds.close()
+        finally:
+            series.ended = True
+            series.notify()
 
     def _start(self, submission: Submission) -> None:
         if self.failure is not None:

@@ -1,6 +1,7 @@
 """Runs requests on a stage in the caller's own process and thread."""
 
 import threading
+from collections import deque
 from collections.abc import Generator, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from stretto.front.codec import Codec
 from stretto.front.intake import Intake
 from stretto.front.interrupts import Interrupts
 from stretto.front.open_request import OpenRequest
+from stretto.front.rounds import Rounds
 from stretto.loading.adapter import require_adapter_files
 from stretto.loading.hub import resolve_model
 from stretto.loading.model import check_architecture
@@ -19,6 +21,8 @@ from stretto.sampling.registry import load_processor_classes
 from stretto.stages.generate import GenerateStage
 from stretto.stages.host import Host
 from stretto.stages.stage import Stage
+
+_MOST_BEGUN = 16  # works at once, since each may hold an open file and a window of sound
 
 
 class LocalEngine:
@@ -56,6 +60,30 @@ class LocalEngine:
                     yield
             finally:
                 interrupts.defer(partial(self._cancel, waiting))
+
+    def follow(self, works: Sequence[Rounds]) -> Generator[None, None, None]:
+        """Like `steps`, for works that run side by side. An error in one ends them all."""
+        queued, waiting = deque(works), dict[str, OpenRequest]()
+        begun: dict[Rounds, list[OpenRequest]] = {}
+        with self._turn, Interrupts() as interrupts:
+            try:
+                while queued or begun:
+                    while queued and len(begun) < _MOST_BEGUN:
+                        begun[queued.popleft()] = []
+                    for work in [w for w in begun if all(r.record.finished for r in begun[w])]:
+                        if (requests := next(work, None)) is None:
+                            del begun[work]
+                        else:
+                            begun[work] = requests
+                            waiting |= {r.record.request.request_id: r for r in requests}
+                            interrupts.defer(partial(self._add, requests))
+                    if waiting:
+                        interrupts.defer(partial(self._step, waiting))
+                    yield
+            finally:
+                interrupts.defer(partial(self._cancel, waiting))
+                for work in begun:
+                    work.close()
 
     def _add(self, requests: Sequence[OpenRequest]) -> None:
         for request in requests:

@@ -4,9 +4,10 @@ import asyncio
 from typing import Any, Protocol
 from urllib.parse import quote
 
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from stretto.errors import EngineError, RequestError
 from stretto.front.async_engine import AsyncEngine, Submission
 from stretto.server.errors import HTTPError
 from stretto.server.responses import JSONResponse
@@ -25,8 +26,8 @@ class Reply(Protocol):
 
     heartbeat: bytes
 
-    def whole(self) -> dict[str, Any]:
-        """The body of the finished answer."""
+    def whole(self) -> dict[str, Any] | str:
+        """The body of the finished answer: JSON, or plain text."""
 
     def events(self) -> bytes:
         """The events for what is new since the last call. There may be none."""
@@ -73,7 +74,8 @@ class Delivery(Response):
             if error := self._error():
                 return JSONResponse(error.body(), error.status)
             if self._submission.finished:
-                return JSONResponse(self._reply.whole())
+                body = self._reply.whole()
+                return PlainTextResponse(body) if isinstance(body, str) else JSONResponse(body)
 
     async def _send_events(self, send: Send) -> None:
         headers = [*_STREAM_HEADERS, self._id_header]
@@ -112,4 +114,13 @@ class Delivery(Response):
                 if request.record.refused:
                     return HTTPError(400, error, param="model")
                 return HTTPError(503 if self._engine.failure else 500, error)
-        return None
+        match failure := self._submission.error:
+            case None:
+                return None
+            case RequestError():
+                return HTTPError(400, str(failure), failure.param, failure.code)
+            case EngineError():
+                return HTTPError(503, str(failure))
+        return HTTPError(
+            500, f"The server failed with {type(failure).__name__}. Its log says more."
+        )

@@ -1,5 +1,162 @@
 """/v1/audio/transcriptions and /v1/audio/translations."""
 
-from fastapi import APIRouter
+import asyncio
+from contextlib import suppress
+from typing import IO, Literal, cast, get_args
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from starlette.datastructures import FormData, UploadFile
+
+from stretto.errors import RequestError
+from stretto.front.rounds import Rounds
+from stretto.front.speech.options import SpeechOptions
+from stretto.front.speech.reader import Reader
+from stretto.front.speech.transcriber import Transcriber
+from stretto.front.tasks import require_task
+from stretto.media.recording import MAX_BYTES, Recording
+from stretto.server.delivery import Delivery
+from stretto.server.fields import Fields, GenerationBody, read_body
+from stretto.server.forms import read_form
+from stretto.server.reply import reply_id
+from stretto.server.service import Service
+from stretto.server.transcript import Format, TranscriptReply
+from stretto.server.unsupported import unsupported
 
 router = APIRouter()
+
+_OPENAI_MODEL = "whisper-1"  # many clients can send no other name
+_TEXT_FIELDS = ("model", "language", "prompt", "cache_salt", "request_id")
+_NO_SPEAKERS = "speakers are not told apart"
+_ONLY_TEMPERATURE = "a transcript is sampled by temperature alone"
+# OpenAI's and vLLM's fields. name: (why it is refused, the values that ask for nothing)
+_UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
+    "timestamp_granularities": ("only segments have timestamps", ("segment",)),
+    "include": ("tokens' logprobs are not given, only each segment's mean", ()),
+    "chunking_strategy": ("recordings are cut at Whisper's own timestamps", ("auto",)),
+    "known_speaker_names": (_NO_SPEAKERS, ()),
+    "known_speaker_references": (_NO_SPEAKERS, ()),
+    "keywords": ("words to expect go in prompt", ()),
+    "hotwords": ("words to expect go in prompt", ()),
+    "languages": ("a recording has one language, which goes in language", ()),
+    "to_language": ("/v1/audio/translations gives English, and there is no other target", ()),
+    "max_completion_tokens": ("a transcript is always whole", ()),
+    "use_beam_search": (_ONLY_TEMPERATURE, (False,)),
+    "n": (_ONLY_TEMPERATURE, (1,)),
+    "top_p": (_ONLY_TEMPERATURE, (1,)),
+    "top_k": (_ONLY_TEMPERATURE, (0, -1)),
+    "min_p": (_ONLY_TEMPERATURE, (0,)),
+    "frequency_penalty": (_ONLY_TEMPERATURE, (0,)),
+    "presence_penalty": (_ONLY_TEMPERATURE, (0,)),
+    "repetition_penalty": (_ONLY_TEMPERATURE, (1,)),
+}
+
+
+class AudioBody(msgspec.Struct, frozen=True, kw_only=True):
+    model: str | None = None
+    language: str | None = None
+    prompt: str | None = None
+    response_format: str = "json"
+    temperature: float = 0.0
+    stream: bool = False
+    timestamp_granularities: Literal["segment"] | None = None
+    seed: int | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+    request_id: str | None = None
+
+
+@router.post("/v1/audio/transcriptions")
+async def create_transcription(request: Request) -> Response:
+    return await _answer(request, "transcribe", "transcription")
+
+
+@router.post("/v1/audio/translations")
+async def create_translation(request: Request) -> Response:
+    return await _answer(request, "translate", "translation")
+
+
+async def _answer(request: Request, task: str, prefix: str) -> Response:
+    service = Service.of(request)
+    engine, intake = service.engine, service.engine.intake
+    require_task(intake.info, "transcribe")
+    form = await read_form(request, MAX_BYTES)
+    try:
+        body = read_body(_read_fields(form), AudioBody)
+        format, file = _read_format(body), _read_file(form)
+        is_alias = body.model == _OPENAI_MODEL and body.model not in service.models
+        model = service.model(None if is_alias else body.model)
+        options = SpeechOptions(
+            language=body.language,
+            task=task,
+            prompt=body.prompt,
+            temperature=body.temperature,
+            seed=body.seed,
+            priority=body.priority,
+            cache_salt=body.cache_salt,
+        )
+
+        def prepare() -> Transcriber:
+            reader = Reader(intake, options, model.source(intake.adapters))
+            return Transcriber(reader, Recording(file, "file"))
+
+        transcriber = await asyncio.to_thread(prepare)
+    except Exception:
+        await form.close()
+        raise
+
+    def rounds() -> Rounds:
+        with file:
+            yield from transcriber.rounds()
+
+    client_id = reply_id(prefix, request, GenerationBody(request_id=body.request_id))
+    submission = await engine.submit_rounds(client_id, rounds())
+    return Delivery(engine, submission, TranscriptReply(transcriber, task, format), body.stream)
+
+
+def _read_fields(form: FormData) -> Fields:
+    """A form has only text. It names a list's items `name[]`, and an object's `name[member]`."""
+    fields: Fields = {}
+    for key, text in form.multi_items():
+        if not isinstance(text, str) or text in ("", "null"):
+            continue
+        name, value = key.partition("[")[0], text
+        if name not in _TEXT_FIELDS:
+            with suppress(msgspec.DecodeError, RecursionError):
+                value = msgspec.json.decode(text.lower())
+        if name in _UNSUPPORTED and value not in _UNSUPPORTED[name][1]:
+            raise unsupported(name, value, _UNSUPPORTED[name][0])
+        fields[name] = value
+    return fields
+
+
+def _read_format(body: AudioBody) -> Format:
+    format = body.response_format
+    if format not in get_args(Format):
+        raise RequestError(
+            f"response_format is {format!r:.80}. Use one of {', '.join(get_args(Format))}.",
+            "response_format",
+        )
+    is_timed = format not in ("json", "text")
+    if body.stream and is_timed:
+        raise RequestError(
+            f"response_format is {format!r}, but a stream holds only text. Use json or text, or "
+            "set stream to false.",
+            "response_format",
+        )
+    if body.timestamp_granularities and not is_timed:
+        raise unsupported(
+            "timestamp_granularities", "segment", f"{format} has no timestamps, as verbose_json has"
+        )
+    return cast(Format, format)
+
+
+def _read_file(form: FormData) -> IO[bytes]:
+    upload = form.get("file")
+    if not isinstance(upload, UploadFile):
+        raise RequestError(
+            "file is required, as an upload with a file name. With curl, send it as "
+            "-F file=@talk.mp3.",
+            "file",
+        )
+    return upload.file

@@ -1,0 +1,32 @@
+"""What a user may ask of a transcription."""
+
+from dataclasses import dataclass
+from numbers import Real
+
+from stretto.errors import RequestError
+from stretto.front.intake import check_options
+from stretto.params import SamplingParams
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeechOptions:
+    language: str | None = None
+    task: str = "transcribe"
+    prompt: str | None = None
+    temperature: float = 0.0
+    seed: int | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("language", "prompt"):
+            if not isinstance(getattr(self, name), str | None):
+                raise self._refuse(name, "text")
+        if self.task not in ("transcribe", "translate"):
+            raise self._refuse("task", '"transcribe" or "translate"')
+        if not (isinstance(self.temperature, Real) and 0 <= self.temperature <= 1):
+            raise self._refuse("temperature", "between 0 and 1")
+        check_options(SamplingParams(seed=self.seed), self.priority, self.cache_salt)
+
+    def _refuse(self, name: str, rule: str) -> RequestError:
+        return RequestError(f"{name} must be {rule}, but is {getattr(self, name)!r:.80}.", name)

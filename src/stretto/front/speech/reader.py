@@ -1,0 +1,173 @@
+"""Has the model read one window of sound, at rising temperatures until the text can be trusted."""
+
+import math
+import time
+import uuid
+import zlib
+from collections.abc import Generator
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from stretto.engine.request import AdapterSource, Request
+from stretto.errors import EngineError, RequestError
+from stretto.front.intake import Intake
+from stretto.front.open_request import OpenRequest
+from stretto.front.record import ChoiceRecord, RequestRecord
+from stretto.front.speech.dialect import Dialect
+from stretto.front.speech.options import SpeechOptions
+from stretto.media.log_mel import Samples, log_mel
+from stretto.models.encoder import EncoderInput
+from stretto.models.whisper import FRAMES_PER_POSITION
+from stretto.params import RequestOutputKind, SamplingParams
+
+_T = TypeVar("_T")
+Asking = Generator[list[OpenRequest], None, _T]  # it goes on once those requests have ended
+
+# These are Whisper's own.
+_TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
+_MOST_COMPRESSION = 2.4
+_LEAST_LOGPROB = -1.0
+_NO_SPEECH = 0.6
+
+_LEAST_CONTEXT = 16
+_GREEDY = SamplingParams(
+    temperature=0,
+    top_k=0,
+    top_p=1,
+    min_p=0,
+    repetition_penalty=1,
+    seed=0,
+    output_kind=RequestOutputKind.FINAL_ONLY,
+)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One try at a window."""
+
+    token_ids: list[int]  # without the end token
+    language: str
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+    @property
+    def repeats(self) -> bool:
+        return self.compression_ratio > _MOST_COMPRESSION
+
+    @property
+    def is_unsure(self) -> bool:
+        return self.avg_logprob < _LEAST_LOGPROB
+
+
+class Reader:
+    """One call's options, checked against the model. It serves any number of recordings."""
+
+    def __init__(
+        self, intake: Intake, options: SpeechOptions, adapter: AdapterSource | None = None
+    ) -> None:
+        self.dialect = dialect = Dialect.load(intake)
+        self.language = dialect.language(options.language)
+        if options.task == "translate" and not dialect.task_ids:
+            raise RequestError(
+                "This model knows only English, and cannot translate. Use a multilingual one.",
+                "model",
+            )
+        self._context_length = context = intake.info.max_model_len
+        if context < _LEAST_CONTEXT:
+            raise RequestError(
+                f"A context of {context} tokens cannot hold a transcript. Raise --max-model-len.",
+                code="context_length_exceeded",
+            )
+        self._context = dialect.context(options.prompt, context // 2)
+        self._codec, self._options, self._adapter = intake.codec, options, adapter
+
+    def read(self, samples: Samples, start: int, language: str | None) -> Asking[Reading | None]:
+        """Returns `None` if the window holds no speech. `start` makes its draws its own.
+
+        Its requests all find the encoder's work in the cache, after the first.
+        """
+        dialect, options = self.dialect, self._options
+        frames = dialect.positions * FRAMES_PER_POSITION
+        window = EncoderInput.of(log_mel(samples, frames, dialect.mels), dialect.positions)
+        language = language or (yield from self._detect_language(window))
+        prompt = self._context + dialect.opening(language, options.task)
+        params = replace(_GREEDY, max_tokens=0, prompt_logprobs=0)
+        probe = self._request(window, [dialect.start_id, dialect.no_speech_id], params)
+        readings: list[Reading] = []
+        for temperature in (options.temperature,) if options.temperature else _TEMPERATURES:
+            seed = (int(options.seed or 0) << 32) + start * len(_TEMPERATURES) + len(readings)
+            attempt = self._attempt(window, prompt, temperature, seed % 2**64)
+            yield from _ask([attempt] if readings else [attempt, probe])
+            reading = self._judge(attempt.record, probe.record, language)
+            if reading.is_unsure and reading.no_speech_prob > _NO_SPEECH:
+                return None
+            if not (reading.repeats or reading.is_unsure):
+                return reading
+            readings.append(reading)
+        return max(readings, key=lambda each: (not each.repeats, each.avg_logprob))
+
+    def _detect_language(self, window: EncoderInput) -> Asking[str]:
+        codes = {token_id: code for code, token_id in self.dialect.language_ids.items()}
+        params = replace(_GREEDY, max_tokens=1, allowed_token_ids=list(codes))
+        request = self._request(window, [self.dialect.start_id], params)
+        yield from _ask([request])
+        return codes[request.record.choices[0].token_ids[0]]
+
+    def _attempt(
+        self, window: EncoderInput, prompt: list[int], temperature: float, seed: int
+    ) -> OpenRequest:
+        params = replace(
+            _GREEDY,
+            temperature=temperature,
+            seed=seed,
+            max_tokens=min(self._context_length // 2, self._context_length - len(prompt)),
+            stop_token_ids=[self.dialect.rules.end_id],
+            logprobs=0,
+        )
+        return self._request(window, prompt, params, timed=True)
+
+    def _judge(self, attempt: RequestRecord, probe: RequestRecord, language: str) -> Reading:
+        (choice,) = attempt.choices
+        token_ids = [t for t in choice.token_ids if t != self.dialect.rules.end_id]
+        text = self.dialect.text(token_ids).strip().encode()
+        assert probe.prompt_scores is not None
+        return Reading(
+            token_ids,
+            language,
+            attempt.request.params.temperature or 0.0,
+            sum(score.logprob for score in choice.scores) / len(choice.scores),
+            len(text) / len(zlib.compress(text)),
+            math.exp(probe.prompt_scores[0].logprob),
+        )
+
+    def _request(
+        self, window: EncoderInput, prompt: list[int], params: SamplingParams, timed: bool = False
+    ) -> OpenRequest:
+        request = Request(
+            uuid.uuid4().hex,
+            prompt,
+            params,
+            priority=self._options.priority,
+            cache_salt=self._options.cache_salt,
+            adapter=self._adapter,
+            media=[window],
+            timestamps=self.dialect.rules if timed else None,
+        )
+        record = RequestRecord(
+            request=request,
+            client_id=request.request_id,
+            prompt=None,
+            continues_prompt=False,
+            arrived_at_s=time.monotonic(),
+            choices=[ChoiceRecord()],
+        )
+        return OpenRequest(record, self._codec)
+
+
+def _ask(requests: list[OpenRequest]) -> Asking[None]:
+    yield requests
+    for record in (request.record for request in requests):
+        if record.error is not None:
+            raise (RequestError if record.refused else EngineError)(record.error)
