@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from stretto.config import EngineConfig
-from tests.server.harness import BODIES, MODEL, serving_on_a_thread, wait_for
+from tests.server.harness import BODIES, COMPLETIONS, MODEL, serving_on_a_thread, wait_for
 from tests.support.encoders import POSITIONS, TEXTS, WIDTH, embeddings, open_llm, write_tokenizer
 
 ROUTE = "/v1/embeddings"
@@ -138,13 +138,13 @@ def test_inputs_of_different_requests_share_a_step(server, held):
 
 def test_a_large_request_lets_a_later_one_by(server, held):
     with ThreadPoolExecutor(2) as pool:
-        large = pool.submit(post, server, input=[FULL] * 2048, encoding_format="base64")
+        large = pool.submit(post, server, input=["a b c d"] * 2048, encoding_format="base64")
         wait_for(lambda: server.engine._in_stage)
         small = pool.submit(post, server, input="a", request_id="small")
         wait_for(lambda: server.engine.status("embd-small"))
         ahead = len(server.engine._in_stage) - 1
         server.worker.resume()
-        assert ahead * POSITIONS <= 2048
+        assert ahead * 6 < 2048  # tokens
         assert small.result().status_code == 200
         assert len(large.result().json()["data"]) == 2048
 
@@ -172,7 +172,7 @@ def test_a_request_can_be_cancelled_by_its_id(server, held):
 def test_a_decoder_generates_and_embeds_in_one_server(small_model, tmp_path):
     write_tokenizer(shutil.copytree(small_model(), tmp_path, dirs_exist_ok=True))
     with serving_on_a_thread(EngineConfig(str(tmp_path), kv_cache_dtype="f32", threads=1)) as both:
-        answer = both.openai.completions.create(model=MODEL, prompt=TEXTS[2], max_tokens=1)
+        answer = both.http.post(COMPLETIONS, json={"prompt": TEXTS[2], "max_tokens": 1}).json()
         reply = both.openai.embeddings.create(model=MODEL, input=TEXTS)
-    assert answer.usage.completion_tokens == 1
+    assert answer["usage"]["completion_tokens"] == 1
     assert np.array_equal(vectors(reply), embeddings(open_llm(tmp_path), TEXTS))
