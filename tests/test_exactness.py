@@ -1,20 +1,25 @@
 """A request's tokens and logprobs are the same bits however it was run.
 
 The oracle is each request alone, cold, whole and on one thread. Every family in
-`tests.support.models.FAMILIES` is held to all of it.
+`tests.support.models.FAMILIES` is held to all of it, and so is each that sees or hears.
 """
 
 import random
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
 
 from benchmarks.prose import prose_token_ids
+from stretto import LLM, SamplingParams
 from stretto.cache.pool import BlockPool
+from stretto.front.prompts import ChatPrompt
+from stretto.loading.hub import resolve_model
 from tests.support.adapters import adapters_for
+from tests.support.crowds import Subject, crowd, with_pictures, with_sound
 from tests.support.gguf_models import BLOCKED, contents_of, like_q4_k_m
+from tests.support.images import SMOLVLM, data_url, photograph
 from tests.support.models import (
     FAMILIES,
     build_model,
@@ -22,9 +27,17 @@ from tests.support.models import (
     random_tokens,
     reference_logits,
 )
-from tests.support.processors import Scripted, ban_by_history
-from tests.support.requests import Answers, make_request
+from tests.support.requests import make_request
+from tests.support.speech import build_whisper
 from tests.support.stages import cache_of, open_stage, run
+from tests.support.vision import (
+    VISION_FAMILIES,
+    Picture,
+    VisionPrompt,
+    build_vision_model,
+    reference_vision_logits,
+    vision_prompt,
+)
 
 # The stored type, what it is quantised to, and the type of keys and values.
 PRECISIONS = [
@@ -38,8 +51,10 @@ PRECISIONS = [
     ]
     for kv in ("f16", "f32")
 ]
+MEDIA = [*(f"{family} with pictures" for family in VISION_FAMILIES), "whisper"]
 # Every precision on one family, and the others on a float one and a quantised one. Then each
-# family with adapters, on a quantised one and a float one. Last, a GGUF file of mixed types.
+# family with adapters, on a quantised one and a float one. Last, a GGUF file of mixed types,
+# and the models that take media.
 SUBJECTS = [
     *(
         (family, *precision, None)
@@ -50,94 +65,42 @@ SUBJECTS = [
     *((family, *PRECISIONS[8], "lora") for family in FAMILIES),
     *(pytest.param((f, *PRECISIONS[2], "lora"), marks=pytest.mark.slow) for f in FAMILIES),
     ("gguf", "Q4_K_M", None, "f16", "lora"),
+    *((family, *PRECISIONS[1], None) for family in MEDIA),
+    *((family, *PRECISIONS[6], "lora") for family in MEDIA),
 ]
 LONGEST = 304  # tokens, prompt and answer together
 
 
-def crowd(text, source, adapters):
-    """Prompts share prefixes, end on both sides of block and tile edges, and cross them.
+@pytest.fixture(scope="module")
+def media_model(tmp_path_factory):
+    @cache
+    def folder(family, dtype="float32"):
+        name = family.split()[0]
+        if name == "whisper":
+            return build_whisper(tmp_path_factory.mktemp(name), dtype)
+        return build_vision_model(tmp_path_factory.mktemp(name), VISION_FAMILIES[name], dtype)
 
-    So do the parts of `source` that an encoder reads. Two adapters and none are mixed.
-    """
-    inputs = {"one token": source[:1], "past 128": source[:16], "only scored": source[:33]}
-    inputs |= {"past 256": source[:30], "processed": source[7:140], "constrained": source}
-    users = [("one block", "past 128", "only scored"), ("choices", "past 256", "biased")]
-    adapter_of = {name: a for a, names in zip(adapters, users, strict=False) for name in names}
-
-    def request(name, start, end, **fields):
-        fields |= {"encoder_token_ids": inputs.get(name, source[:83])}
-        fields |= {"adapter": adapter_of.get(name)}
-        return make_request(name, text[start:end], **{"logprobs": 3, "max_tokens": 24} | fields)
-
-    warm = {"temperature": 1.3, "seed": 7}
-    penalties = {"repetition_penalty": 1.4, "frequency_penalty": 0.6, "presence_penalty": -0.9}
-    few = text[:4]
-    return [
-        request("one token", 0, 1, max_tokens=70, **warm),
-        request("one block", 0, 16, max_tokens=60, **penalties),
-        request("choices", 0, 33, n=3, top_k=20, top_p=0.9, max_tokens=40, **warm),
-        request("past 128", 5, 125, min_p=0.05, **penalties, **warm),
-        request("scored", 0, 131, prompt_logprobs=2, priority=1),
-        request("past 256", 0, 250, top_p=0.5, priority=-1, **warm),
-        request("only scored", 3, 273, prompt_logprobs=0, max_tokens=0),
-        request("processed", 40, 57, extra_args={"function": ban_by_history}, **warm),
-        request("biased", 9, 30, logit_bias={text[9]: 4.0}, logprobs=None, cache_salt="salt"),
-        request(
-            "constrained",
-            0,
-            64,
-            allowed_token_ids=few,
-            bad_word_ids=[few[:2], [few[1]] * 2],
-            stop_token_ids=few[3:],
-            min_tokens=14,
-            **warm,
-        ),
-    ]
-
-
-@dataclass
-class Subject:
-    folder: Path
-    options: dict
-    requests: list
-
-    def __post_init__(self):
-        stage, self.alone = self.stage(enable_prefix_caching=False, max_num_seqs=1), Answers()
-        for request in self.requests:  # the salt keeps it from another's encoding
-            self.alone.update(run(stage, [replace(request, cache_salt=request.request_id)]))
-        sources = {request.adapter for request in self.requests} - {None}
-        self._adapter_bytes = max((stage._adapters.find(s).nbytes for s in sources), default=0)
-
-    def tight_stage(self, **options):
-        """Its cache holds the longest sequence beside one adapter, and no more."""
-        nbytes = cache_of(self.stage(**options)).bytes_for(self.options["max_model_len"])
-        return self.stage(cache_memory=nbytes + self._adapter_bytes, **options)
-
-    def stage(self, **options):
-        return open_stage(self.folder, logits_processors=[Scripted], **self.options | options)
-
-    def check(self, stage, **how):
-        answers = run(stage, self.requests, **how)
-        answers = {key: answers[key] for key in answers if not key[0].startswith("intruder")}
-        assert answers.keys() == self.alone.keys()
-        for key, answer in answers.items():
-            assert answer == self.alone[key], key
-        return answers
+    return folder
 
 
 @pytest.fixture(scope="module", params=SUBJECTS, ids=lambda row: "-".join(filter(None, row)))
-def subject(request, small_model, tmp_path_factory):
+def subject(request, small_model, media_model, tmp_path_factory):
     family, stored, quantize, kv, adapted = request.param
     if family == "gguf":
         floats = build_model(tmp_path_factory.mktemp(family), BLOCKED)
         folder = contents_of(floats).stored_as(like_q4_k_m).write(floats / "model.gguf")
     else:
-        floats, folder = small_model(family), small_model(family, stored)
+        build = media_model if family in MEDIA else small_model
+        floats, folder = build(family), build(family, stored)
     adapters = adapters_for(floats) if adapted else []
+    requests = crowd(random_tokens(LONGEST), encoder_input(folder, 190), adapters)
+    if family in MEDIA:
+        requests = [
+            with_sound(each) if family == "whisper" else with_pictures(each, folder)
+            for each in requests
+        ]
     options = {"quantize": quantize, "kv_cache_dtype": kv, "max_model_len": LONGEST}
-    return Subject(
-        folder, options, crowd(random_tokens(LONGEST), encoder_input(folder, 190), adapters)
-    )
+    return Subject(folder, options, requests)
 
 
 def test_the_answers_are_varied_enough_to_show_a_difference(subject):
@@ -272,6 +235,30 @@ def test_the_answers_are_also_right(small_model, family, adapted, device):
         assert score.top_logprobs == pytest.approx(row[score.top_ids], abs=1e-3)
 
 
+@pytest.mark.parametrize("device", ["cpu", "torch"])
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_the_answers_about_pictures_are_also_right(media_model, family, device):
+    """Chunked, with an adapter on the tower too, and beside a request that has no picture."""
+    folder, text = media_model(f"{family} with pictures"), random_tokens(30)
+    adapter = adapters_for(folder)[0]
+    parts = [text[:5], Picture(0), text[5:9], Picture(1), text[9:]]
+    token_ids, media, axes = vision_prompt(folder, parts)
+    fields = {"logprobs": 0, "max_tokens": 12, "adapter": adapter}
+    requests = [
+        make_request("plain", text, **fields),
+        make_request("pictures", token_ids, media=media, axes=axes, **fields),
+    ]
+    stage = open_stage(folder, device=device, kv_cache_dtype="f32", max_num_batched_tokens=19)
+    answers = run(stage, requests, depth=2)
+    for request in requests:
+        answer, start = answers[request.request_id, 0], len(request.prompt_token_ids) - 1
+        whole = VisionPrompt(request.prompt_token_ids + answer.token_ids[:-1], request.media, None)
+        logits = reference_vision_logits(folder, whole, adapter)[start:].astype(np.float64)
+        assert answer.token_ids == logits.argmax(1).tolist()
+        logprobs = logits.max(1) - np.log(np.exp(logits).sum(1))
+        assert [score.logprob for score in answer.scores] == pytest.approx(logprobs, abs=1e-3)
+
+
 def test_on_a_real_model(smollm):
     text, warm = prose_token_ids(smollm, 260), {"temperature": 0.9, "seed": 3, "logprobs": 2}
     requests = [
@@ -288,3 +275,33 @@ def test_on_a_real_model(smollm):
     tight = subject.tight_stage(threads=2, max_num_batched_tokens=23)
     subject.check(tight, stagger=3, depth=2)
     assert tight.stats().pauses >= 3
+
+
+def test_with_a_pause_in_the_middle_of_a_real_picture():
+    """SmolVLM is paused once between two layers of a tile, and once among that tile's tokens."""
+    llm = LLM(SMOLVLM, quantize="q8", threads=2, cache_memory="64MiB")
+    picture = {
+        "type": "image_url",
+        "image_url": {"url": data_url(photograph("chelsea").read_bytes()), "detail": "low"},
+    }
+    chat = [{"role": "user", "content": [picture, {"type": "text", "text": "What is this?"}]}]
+    params = SamplingParams(temperature=0.8, seed=1, max_tokens=8, logprobs=2)
+    request = llm._engine.intake.open("id", ChatPrompt(chat), params).record.request
+    alone = run(llm._engine.stage, [request])
+
+    folder, (tile,) = resolve_model(SMOLVLM), request.media
+    stage = open_stage(folder, quantize="q8", max_num_batched_tokens=24, cache_memory="64MiB")
+    paused = []
+
+    def meddle(turn):
+        stage.resume(request.request_id)
+        for sequence in stage._scheduler.roster.find(request.request_id):
+            in_tower = turn == 2 and len(sequence.holding.pieces) > 0
+            in_tokens = len(paused) == 1 and sequence.planned in tile.positions[16:]
+            if in_tower or in_tokens:
+                paused.append(sequence.planned)
+                stage.pause(request.request_id)
+
+    answers = run(stage, [request], meddle=meddle)
+    assert answers == alone
+    assert (len(paused), answers[request.request_id, 0].last.pauses) == (2, 2)

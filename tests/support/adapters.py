@@ -4,7 +4,7 @@ from functools import cache
 from pathlib import Path
 
 from stretto.engine.request import AdapterSource
-from stretto.loading.adapter import read_adapter
+from stretto.loading.adapter import _unwrapped, read_adapter
 from tests.support.models import reference_model
 from tests.support.stages import open_stage
 
@@ -29,7 +29,9 @@ def build_adapter(folder: Path, model: Path, seed: int = 0, **options) -> Adapte
     shapes, base = open_stage(model).info.adaptable, reference_model(model)
     # On a Mamba, PEFT refuses the first, and transformers goes around the second's adapter.
     refused = ("out_proj", "dt_proj") if base.config.model_type in ("mamba", "mamba2") else ()
-    targets = [name for name in shapes if not name.endswith(refused)]
+    known = set(map(_unwrapped, shapes))
+    names = [name for name, _ in base.named_modules() if _unwrapped(name) in known]
+    targets = [name for name in names if not name.endswith(refused)]
     adapted = peft.get_peft_model(base, peft.LoraConfig(**{"target_modules": targets} | options))
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():

@@ -141,8 +141,10 @@ def random_tokens(count: int, seed: int = 0) -> list[int]:
 
 def reference_model(folder: Path):
     import torch
+    import transformers
 
-    return _auto_class(has_encoder(folder)).from_pretrained(folder, dtype=torch.float32)
+    (name,) = json.loads((folder / "config.json").read_text())["architectures"]
+    return getattr(transformers, name).from_pretrained(folder, dtype=torch.float32)
 
 
 def reference_logits(

@@ -18,6 +18,8 @@ from stretto.loading.safetensors import copy_tensors
 ADAPTER_FILES = _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+# transformers has moved these between versions, so a checkpoint and an adapter may differ in them.
+_WRAPPERS = frozenset({"model", "language_model", "text_model", "vision_model"})
 _MOST_RANK = 512  # as the native kernels have it
 _MERGE = "merge it into the model with PEFT's merge_and_unload, and load the result."
 # Any other option that is set is refused, so that one from a newer PEFT is never ignored.
@@ -66,17 +68,17 @@ def read_adapter(folder: Path, adaptable: Mapping[str, tuple[int, int]]) -> LoRA
     _refuse_other_options(folder, config)
     pairs = _pair_tensors(folder, copy_tensors(folder / _WEIGHTS), adaptable)
     modules = []
-    for name, pair in sorted(pairs.items()):
+    for module, (name, pair) in sorted(pairs.items()):
         rank, scale = _rank_and_scale(folder, config, name)
         if rank > _MOST_RANK:
             raise ModelError(
                 f"The adapter {folder} has rank {rank} for {name}, and the most is {_MOST_RANK}: "
                 f"{_MERGE}"
             )
-        outputs, inputs = adaptable[name]
+        outputs, inputs = adaptable[module]
         a = _checked(folder, f"{name}.lora_A", pair.get("A"), (rank, inputs))
         b = _checked(folder, f"{name}.lora_B", pair.get("B"), (outputs, rank))
-        modules.append(LoRAModule(name, a, b, scale))
+        modules.append(LoRAModule(module, a, b, scale))
     return LoRA(_digest(modules), modules)
 
 
@@ -112,23 +114,35 @@ def _refuse_other_options(folder: Path, config: dict[str, Any]) -> None:
 
 def _pair_tensors(
     folder: Path, tensors: dict[str, Stored], adaptable: Mapping[str, tuple[int, int]]
-) -> dict[str, dict[str, Stored]]:
-    pairs: dict[str, dict[str, Stored]] = {}
+) -> dict[str, tuple[str, dict[str, Stored]]]:
+    """By the model's name for each module: the adapter's name for it, and its A and B."""
+    pairs: dict[str, tuple[str, dict[str, Stored]]] = {}
+    modules = {_unwrapped(module): module for module in adaptable}
     for name, tensor in tensors.items():
         match = _TENSOR.fullmatch(name)
-        if not match or match[1] not in adaptable:
+        if not match or not (found := modules.get(_unwrapped(match[1]))):
             layers = ", ".join(sorted({module.rpartition(".")[2] for module in adaptable}))
             raise ModelError(
                 f"The adapter {folder} holds {name:.200}, which is not the LoRA weight of a layer "
                 f"that this model can adapt ({layers or 'it has none'}). If the adapter was "
                 f"trained on this model, {_MERGE}"
             )
-        pairs.setdefault(match[1], {})[match[2]] = tensor
+        known_as, pair = pairs.setdefault(found, (match[1], {}))
+        if known_as != match[1]:
+            raise ModelError(
+                f"The adapter {folder} holds both {known_as:.200} and {match[1]:.200}, which are "
+                "one layer of this model: save it again."
+            )
+        pair[match[2]] = tensor
     if not pairs:
         raise ModelError(
             f"The adapter {folder} has no weights, so no module matches: save it again."
         )
     return pairs
+
+
+def _unwrapped(module: str) -> tuple[str, ...]:
+    return tuple(part for part in module.split(".") if part not in _WRAPPERS)
 
 
 def _rank_and_scale(folder: Path, config: dict[str, Any], name: str) -> tuple[int, float]:
