@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 from collections.abc import Iterator
+from typing import Any
 
 from benchmarks.errors import BenchmarkError
 
@@ -22,14 +23,19 @@ def is_healthy(port: int) -> bool:
 
 def chat(port: int, message: str, max_tokens: int) -> str:
     """The greedy answer to one message."""
+    return str(chat_reply(port, message, max_tokens)["choices"][0]["message"]["content"])
+
+
+def chat_reply(port: int, content: object, max_tokens: int) -> Any:
+    """The whole reply to one message, which is a string or a list of parts."""
     body = {
         "model": MODEL_NAME,
-        "messages": [{"role": "user", "content": message}],
+        "messages": [{"role": "user", "content": content}],
         "max_tokens": max_tokens,
         "temperature": 0,
     }
     with _exchange(port, "/v1/chat/completions", body) as reply:
-        return str(json.load(reply)["choices"][0]["message"]["content"])
+        return json.load(reply)
 
 
 def tokenize(port: int, text: str) -> list[int]:

@@ -10,6 +10,7 @@ from benchmarks.cache import cached
 
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FLAN_T5 = "google/flan-t5-small"
+_SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _TEXT_FILES = (
     "generation_config.json",
     "special_tokens_map.json",
@@ -65,6 +66,12 @@ def flan_t5() -> Model:
     return _from_hub(_FLAN_T5)
 
 
+def smolvlm() -> Model:
+    """A model that sees."""
+    processors = ("preprocessor_config.json", "processor_config.json")
+    return _from_hub(_SMOLVLM, *processors, "chat_template.json")
+
+
 def shape_mamba2() -> Model:
     """A recurrent model: a Mamba-2 of 130M random weights, with SmolLM2's tokenizer."""
     folder = cached(f"models/mamba2-130m-seed{_SEED_MAMBA2}", _write_mamba2)
@@ -76,10 +83,10 @@ MODELS: dict[str, Callable[[], Model]] = {"smollm2": smollm2, "1b": shape_1b}
 TITLES = {"smollm2": "SmolLM2-135M", "1b": "1B shape"}
 
 
-def _from_hub(name: str) -> Model:
+def _from_hub(name: str, *more_files: str) -> Model:
     from huggingface_hub import snapshot_download
 
-    files = ["config.json", "model.safetensors", *_TEXT_FILES]
+    files = ["config.json", "model.safetensors", *_TEXT_FILES, *more_files]
     folder = Path(snapshot_download(name, allow_patterns=files))
     return Model(name.rpartition("/")[2], name, folder, trained=True)
 

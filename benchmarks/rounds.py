@@ -26,11 +26,13 @@ def take_turns(
     settings: Mapping[str, Sequence[str]],
     seeds: Sequence[int],
     measure: Callable[[str, str, int], Timing],
+    token_slack: int = 0,
 ) -> list[Run]:
     """One run of each side for each seed, where `measure` takes a side, a setting and a seed.
 
     The first round tries all of a side's `settings` and keeps the fastest for the rest. The order
     of the sides is reversed each round, so that a drift in the machine's speed favours neither.
+    The sides' counts of prompt tokens may differ by `token_slack`.
     """
     candidates = dict(settings)
     sides = list(settings)
@@ -41,7 +43,7 @@ def take_turns(
             runs.append(min(tries, key=lambda run: run.timing.seconds))
             candidates[side] = [runs[-1].setting]
         prompt_tokens = {run.side: run.timing.prompt_tokens for run in runs[-len(sides) :]}
-        if len(set(prompt_tokens.values())) > 1:
+        if max(prompt_tokens.values()) - min(prompt_tokens.values()) > token_slack:
             raise BenchmarkError(f"The sides read the same prompts as {prompt_tokens} tokens.")
         sides.reverse()
     return runs

@@ -20,12 +20,20 @@ def gguf_file(model: Model, kind: str) -> Path:
     )
 
 
-def _as_stored(model: Model) -> Path:
-    def convert(path: Path) -> None:
-        script = source_folder() / "convert_hf_to_gguf.py"
-        call(peer_python(), script, model.folder, "--outtype", "bf16", "--outfile", path)
+def projector_file(model: Model, kind: str) -> Path:
+    """Only the converter makes these, so beside any quantised type it is Q8_0."""
+    kind = kind if kind in ("F32", "F16", "BF16") else "Q8_0"
+    name = _name(model, f"mmproj-{kind}")
+    return cached(name, lambda path: _convert(model, kind, path, "--mmproj"))
 
-    return cached(_name(model, _AS_STORED), convert)
+
+def _as_stored(model: Model) -> Path:
+    return cached(_name(model, _AS_STORED), lambda path: _convert(model, _AS_STORED, path))
+
+
+def _convert(model: Model, kind: str, path: Path, *flags: str) -> None:
+    script = source_folder() / "convert_hf_to_gguf.py"
+    call(peer_python(), script, model.folder, "--outtype", kind.lower(), "--outfile", path, *flags)
 
 
 def _name(model: Model, kind: str) -> str:
