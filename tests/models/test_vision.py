@@ -43,6 +43,9 @@ VARIANTS = {
     "idefics3 of 26 patches": varied("idefics3", vision={"image_size": 78}, scale_factor=13),
     "gemma3 by nines": varied("gemma3", vision={"image_size": 45, "hidden_act": "gelu"}),
     "gemma3 with a long window": varied("gemma3", {"sliding_window": 40}),
+    # Published towers have heads of 72.
+    "gemma3 with wide heads": varied("gemma3", vision={"hidden_size": 216}),
+    "qwen3_vl with wide heads": varied("qwen3_vl", vision={"hidden_size": 216}),
     "qwen3_vl tied": varied("qwen3_vl", tie_word_embeddings=True),
     "qwen3_vl with no taps": varied("qwen3_vl", vision={"deepstack_visual_indexes": []}),
     "qwen3_vl tapped last": varied("qwen3_vl", vision={"deepstack_visual_indexes": [3]}),

@@ -1,8 +1,8 @@
 """Gemma 3: mostly windowed layers, with a norm on each side of every block, and maybe a tower."""
 
-from collections.abc import Container
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import Protocol
 
 from stretto.backends.ops import Ops, T
 from stretto.backends.weights import Linear, Norm, Rotary
@@ -69,7 +69,11 @@ def read_gemma3(settings: Settings, max_model_len: int | None) -> Gemma3Config:
     return Gemma3Config(base, local_rope, whole)
 
 
-def find_tower(tensors: Container[str]) -> str | None:
+class _Names(Protocol):
+    def __contains__(self, name: str, /) -> bool: ...
+
+
+def find_tower(tensors: _Names) -> str | None:
     """Some checkpoints were saved without the tower that their config still describes."""
     return next((name for name in _TOWERS if f"{name}.post_layernorm.weight" in tensors), None)
 
