@@ -169,6 +169,20 @@ def test_a_request_can_be_cancelled_by_its_id(server, held):
         assert reply.result().json()["error"]["code"] == "cancelled"
 
 
+def test_a_paused_request_gives_the_same_bits(server, llm, held):
+    texts = TEXTS * 30
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(post, server, input=texts, request_id="mine")
+        wait_for(lambda: len(server.engine._submissions) == 3)
+        assert server.http.post("/v1/requests/embd-mine/pause").json()["status"] == "paused"
+        server.worker.resume()
+        wait_for(lambda: server.stats().paused)
+        assert not reply.done()
+        server.http.post("/v1/requests/embd-mine/resume")
+        actual = [each["embedding"] for each in reply.result().json()["data"]]
+    assert actual == embeddings(llm, texts).tolist()
+
+
 def test_a_decoder_generates_and_embeds_in_one_server(small_model, tmp_path):
     write_tokenizer(shutil.copytree(small_model(), tmp_path, dirs_exist_ok=True))
     with serving_on_a_thread(EngineConfig(str(tmp_path), kv_cache_dtype="f32", threads=1)) as both:

@@ -19,6 +19,7 @@ from stretto.server.responses import JSONResponse
 from stretto.server.service import Service
 
 _MOST_CHARACTERS = 20_000_000  # in one request: OpenAI takes 300,000 tokens
+_FEW = 16  # vectors, whose reply takes less time than waking a thread for it
 _INT64 = msgspec.Meta(ge=-(2**63), le=2**63 - 1)
 
 
@@ -49,26 +50,29 @@ def check_size(field: str, items: Sequence[Sized], most: int) -> None:
 async def answer(
     request: Request, body: PoolingBody, prefix: str, prepare: Callable[[], Work]
 ) -> Response:
-    """`prepare` and the reply run on another thread. If the client hangs up, the work stops."""
+    """`prepare` runs on another thread. If the client hangs up, the work stops."""
     service = Service.of(request)
     engine, model = service.engine, service.model(body.model)
     chosen = body.request_id or request.headers.get("x-request-id") or uuid.uuid4().hex
     client_id = f"{prefix}-{chosen}"
 
-    def begin() -> tuple[Work, Opener]:
-        adapter = model.source(engine.intake.adapters)
-        return prepare(), Opener(engine.intake.codec, adapter, body.priority)
+    work: Work
 
-    def end(work: Work, vectors: list[Vector]) -> Response:
+    def begin() -> tuple[Opener, list[Input]]:
+        nonlocal work
+        opener = Opener(engine.intake.codec, model.source(engine.intake.adapters), body.priority)
+        work = prepare()
+        return opener, work.inputs
+
+    def end(vectors: list[Vector]) -> Response:
         tokens = sum(len(each.token_ids) for each in work.inputs)
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         content = {"id": client_id, "model": model.name, **work.reply(vectors), "usage": usage}
         return JSONResponse(content, headers={"x-request-id": quote(client_id)})
 
     async def respond() -> Response:
-        work, opener = await asyncio.to_thread(begin)
-        vectors = await pool_in_waves(engine, client_id, opener, work.inputs)
-        return await asyncio.to_thread(end, work, vectors)
+        vectors = await pool_in_waves(engine, client_id, begin)
+        return end(vectors) if len(vectors) <= _FEW else await asyncio.to_thread(end, vectors)
 
     responding = asyncio.create_task(respond())
     hang_up = asyncio.create_task(_wait_for_hang_up(request))

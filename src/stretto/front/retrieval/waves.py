@@ -1,7 +1,7 @@
 """Runs a call's inputs on a shared engine a few at a time, so that other calls get their turns."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from stretto.front.async_engine import AsyncEngine, Submission
@@ -16,18 +16,25 @@ _WAVES_OUT = 3
 
 
 async def pool_in_waves(
-    engine: AsyncEngine, client_id: str, opener: Opener, inputs: list[Input]
+    engine: AsyncEngine, client_id: str, prepare: Callable[[], tuple[Opener, list[Input]]]
 ) -> list[Vector]:
-    """Cancelling the task cancels the work."""
+    """`prepare` runs on another thread. Cancelling the task cancels the work."""
+    left: deque[Callable[[], list[OpenRequest]]] = deque()
+
+    def begin() -> list[OpenRequest]:
+        opener, inputs = prepare()
+        left.extend(partial(_open, opener, client_id, wave) for wave in _waves(inputs))
+        return left.popleft()()
+
     vectors: list[Vector] = []
-    out: deque[Submission] = deque()
+    out = deque([await engine.submit(client_id, begin)])
     try:
-        for wave in _waves(inputs):
-            if len(out) == _WAVES_OUT:
+        while out or left:
+            is_held = any(each.paused or each.cancelled for each in out)
+            if left and len(out) < _WAVES_OUT and not is_held:
+                out.append(await engine.submit(client_id, left.popleft()))
+            else:
                 vectors += await _take_first(out)
-            out.append(await engine.submit(client_id, partial(_open, opener, client_id, wave)))
-        while out:
-            vectors += await _take_first(out)
     finally:
         for submission in out:
             submission.cancel()
