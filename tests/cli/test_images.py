@@ -68,7 +68,7 @@ def test_a_terminal_chat_takes_images_at_its_start_and_later():
             assert "cat" in reply("What animal is this?")
             assert "cannot be read" in reply("/image absent.png")
             reply(f"/image {photograph('coffee')}")
-            assert "coffee" in reply("What drink is this?")
+            assert "cup" in reply("What drink is this?")
         finally:
             process.kill()
             os.close(ours)

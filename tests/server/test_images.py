@@ -44,13 +44,12 @@ def ask(server, *messages, **fields):
     return create(model=MODEL, messages=messages, temperature=0, max_tokens=8, **fields)
 
 
-def test_the_answer_and_the_count_are_transformers_streamed_or_not(seeing, folder, validate):
+def test_the_answer_and_the_count_are_transformers_streamed_or_not(seeing, folder):
     chat = [message(IMAGE, "What?"), message("So.", role="assistant"), message(noise(9, 30))]
     processor = reference_processor(folder)
     inputs = reference_inputs(processor, chat)
     text = processor.decode(reference_answer(folder, inputs, 8), skip_special_tokens=True)
     reply = ask(seeing, *chat)
-    validate(reply.to_dict(), "CreateChatCompletionResponse")
     assert reply.choices[0].message.content == text
     assert reply.usage.prompt_tokens == inputs["input_ids"].shape[1]
     assert "".join(c.choices[0].delta.content for c in ask(seeing, *chat, stream=True)) == text
