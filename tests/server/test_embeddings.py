@@ -63,10 +63,13 @@ def test_the_client_gets_the_bits_that_python_gets(server, llm, options):
     )
 
 
-def test_a_reply_fits_the_schema_and_nulls_are_as_if_absent(server, validate):
+def test_a_reply_fits_the_schema(server, validate):
+    validate(post(server, input=TEXTS).json(), "CreateEmbeddingResponse")
+
+
+def test_nulls_are_as_if_absent_and_a_lone_surrogate_is_embedded(server):
     nulls = dict.fromkeys(["dimensions", "encoding_format", "user", "truncate_prompt_tokens"])
     reply = post(server, input="a \ud83d", unknown=1, **nulls).json()
-    validate(reply, "CreateEmbeddingResponse")
     assert len(reply["data"][0]["embedding"]) == WIDTH
 
 
