@@ -63,6 +63,7 @@ def test_a_browser_s_recording_is_known_by_its_content(whisper):
     assert word_error_rate([speech.text], [text]) < 20
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI is retiring its own model
 def test_a_translation_is_in_english(whisper, short):
     reply = whisper.openai.audio.translations.create(
         model=MODEL, file=short, response_format="verbose_json", extra_body={"language": "fr"}
@@ -86,8 +87,10 @@ def test_a_stream_joins_to_the_whole_text(whisper, long, validate, monkeypatch):
 
 def test_a_prompt_guides_the_spelling(whisper):
     file = book()[0].wav()
-    assert "Dashwood" not in post(whisper, file).json()["text"]
-    assert "Dashwood" in post(whisper, file, prompt="Mr. John Dashwood was rich.").json()["text"]
+    assert "Mr. John" in post(whisper, file).json()["text"]
+    assert (
+        "Mister Jon " in post(whisper, file, prompt="Mister Jon Dashwood was rich.").json()["text"]
+    )
 
 
 def test_fields_that_ask_for_nothing_are_as_if_absent(whisper, short):

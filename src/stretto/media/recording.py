@@ -140,7 +140,8 @@ def _mix_down(piece: Piece) -> Samples:
     if not float(np.abs(values).max(initial=0)) < _LOUDEST:
         raise SoundError("holds samples that are NaN or infinite. Export it again.")
     channels = values.T.astype(np.float32, order="C")
-    return channels.sum(axis=0) / np.float32(len(channels))
+    mono: Samples = channels.mean(axis=0)
+    return mono
 
 
 def _check_bytes(nbytes: int) -> None:

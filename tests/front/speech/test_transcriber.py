@@ -34,7 +34,7 @@ def intake():
 
 
 def noise(seconds):
-    return np.random.default_rng(0).uniform(-0.1, 0.1, round(seconds * RATE))
+    return np.resize([0.1, -0.1], round(seconds * RATE))
 
 
 def says(*parts, logprob=-0.1, no_speech=0.0, language="de"):
@@ -81,6 +81,32 @@ def test_a_stretch_that_runs_past_the_window_is_left_to_the_next(intake):
     assert (result.text, result.language, result.duration) == ("One. Two. Three.", "de", 40)
 
 
+def test_the_next_window_begins_in_the_nearest_pause(intake):
+    samples = noise(70)
+    for start_s in (19.7, 49.5):
+        samples[round(start_s * RATE) :][: RATE // 10] = 0
+    answers = [says(0, " One.", 20, 20), says(0, " Two.", 15), says(0, " Three.", 5)]
+    result, _ = run(intake, samples, answers)
+    assert timed(result) == [
+        (0, " One.", 19.76),
+        (19.76, " Two.", 34.76),
+        (49.56, " Three.", 54.56),
+    ]
+
+
+def test_a_stretch_that_ends_in_no_pause_is_read_again(intake):
+    samples = noise(40)
+    samples[round(21.9 * RATE) : round(22.1 * RATE)] = 0
+    answers = [says(0, " One.", 22, 22, " Two", 28, 28), says(0, " Two, three.", 15)]
+    result, _ = run(intake, samples, answers)
+    assert timed(result) == [(0, " One.", 22), (22, " Two, three.", 37)]
+
+
+def test_a_stretch_that_the_window_s_end_closed_is_read_again(intake):
+    answers = [says(0, " One.", 20, 20, " Tw", 30), says(0, " Two.", 12)]
+    assert timed(run(intake, noise(40), answers)[0]) == [(0, " One.", 20), (20, " Two.", 32)]
+
+
 def test_a_stretch_that_fills_the_window_is_kept_and_none_outlasts_the_recording(intake):
     answers = [says(0, " One"), says(0, " two.", 9, 9, " Made up.", 20)]
     result, _ = run(intake, noise(34.567), answers)
@@ -116,9 +142,12 @@ def test_a_given_temperature_is_the_only_one_and_its_draws_follow_the_seed(intak
     assert params() == params() != params(seed=1)
 
 
-def test_a_window_with_no_speech_gives_no_text_and_no_language(intake):
-    music = says(0, " la", 30, logprob=-1.5, no_speech=0.7, language="nn")
-    result, _ = run(intake, noise(40), [music, says(0, " Hallo.", 5)])
+@pytest.mark.parametrize(
+    "text, logprob, no_speech", [(" la" * 12, -1.1, 0.7), (" Thank you.", -0.7, 0.5)]
+)
+def test_a_window_with_no_speech_gives_no_text_and_no_language(intake, text, logprob, no_speech):
+    music = says(0, text, 30, logprob=logprob, no_speech=no_speech, language="nn")
+    result, _ = run(intake, noise(40), [music, says(0, " Hallo.", 5, no_speech=0.9)])
     assert (timed(result), result.language) == ([(30, " Hallo.", 35)], "de")
 
 

@@ -28,6 +28,11 @@ _TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 _MOST_COMPRESSION = 2.4
 _LEAST_LOGPROB = -1.0
 _NO_SPEECH = 0.6
+# For room noise it makes up a few words, such as "Thank you.", that can just pass those. Real words
+# as few as that get a far lower chance of no speech.
+_FEW_TOKENS = 10
+_FEW_LEAST_LOGPROB = -0.6
+_FEW_NO_SPEECH = 0.4
 
 _LEAST_CONTEXT = 16
 _GREEDY = SamplingParams(
@@ -59,6 +64,12 @@ class Reading:
     @property
     def is_unsure(self) -> bool:
         return self.avg_logprob < _LEAST_LOGPROB
+
+    @property
+    def is_made_up(self) -> bool:
+        if len(self.token_ids) <= _FEW_TOKENS:
+            return self.avg_logprob < _FEW_LEAST_LOGPROB and self.no_speech_prob > _FEW_NO_SPEECH
+        return self.is_unsure and self.no_speech_prob > _NO_SPEECH
 
 
 class Reader:
@@ -97,11 +108,11 @@ class Reader:
         probe = self._request(window, [dialect.start_id, dialect.no_speech_id], params)
         readings: list[Reading] = []
         for temperature in (options.temperature,) if options.temperature else _TEMPERATURES:
-            seed = (int(options.seed or 0) << 32) + start * len(_TEMPERATURES) + len(readings)
+            seed = int(options.seed or 0) + start + len(readings)
             attempt = self._attempt(window, prompt, temperature, seed % 2**64)
             yield from _ask([attempt] if readings else [attempt, probe])
             reading = self._judge(attempt.record, probe.record, language)
-            if reading.is_unsure and reading.no_speech_prob > _NO_SPEECH:
+            if reading.is_made_up:
                 return None
             if not (reading.repeats or reading.is_unsure):
                 return reading

@@ -8,18 +8,10 @@ import numpy as np
 
 from stretto.front.rounds import Rounds
 from stretto.front.speech.reader import Reader, Reading
-from stretto.front.speech.stretches import cut
+from stretto.front.speech.stretches import TICK, cut, leading_silence
 from stretto.media.log_mel import HOP, RATE, Samples
 from stretto.media.recording import Recording
-from stretto.models.whisper import FRAMES_PER_POSITION
 from stretto.outputs import Transcription, TranscriptionSegment
-
-_TICK = HOP * FRAMES_PER_POSITION  # samples from one timestamp to the next
-# Whisper makes up words for silence, and puts its first timestamp within a second whenever the
-# speech begins. So a window starts just before the first sound above this level: 60 dB down.
-_SILENCE = 1e-3
-_LEAD = 10 * _TICK
-_LONGEST_LEAD = RATE
 
 
 class Passage(NamedTuple):
@@ -44,16 +36,16 @@ class Transcriber:
 
     def rounds(self) -> Rounds:
         """Holds one window of sound at a time. Making a round decodes, so it takes a while."""
-        size = self._reader.dialect.positions * _TICK
+        size = self._reader.dialect.positions * TICK
         held: Samples = np.empty(0, np.float32)
         with closing(self.recording.samples()) as pieces:
-            while len(held := _fill(held, pieces, size)):
-                window = held[:size]
-                if used := _leading_silence(window):
+            while len(held := _fill(held, pieces, size + 1)):
+                window, is_last = held[:size], len(held) <= size
+                if used := leading_silence(window):
                     yield []
                 else:
                     reading = yield from self._reader.read(window, self._position, self._language)
-                    used = self._keep(reading, len(window)) if reading else len(window)
+                    used = self._keep(reading, window, is_last) if reading else len(window)
                 held = held[used:]
                 self._position += used
 
@@ -65,14 +57,14 @@ class Transcriber:
             segments=[segment for passage in self.passages for segment in passage.segments],
         )
 
-    def _keep(self, reading: Reading, samples: int) -> int:
+    def _keep(self, reading: Reading, window: Samples, is_last: bool) -> int:
         """Returns how many of the window's samples are done with."""
         dialect = self._reader.dialect
-        stretches, reach = cut(reading.token_ids, dialect.rules.first_id, -(-samples // _TICK))
+        stretches, used = cut(reading.token_ids, dialect.rules.first_id, window, is_last)
         segments = [
             TranscriptionSegment(
-                start=(self._position + start * _TICK) / RATE,
-                end=(self._position + min(end * _TICK, samples)) / RATE,
+                start=(self._position + start) / RATE,
+                end=(self._position + end) / RATE,
                 text=text,
                 token_ids=token_ids,
                 temperature=reading.temperature,
@@ -88,7 +80,7 @@ class Transcriber:
             text = text if self.passages else text.lstrip()
             self.passages.append(Passage(self._position // HOP, segments, text))
             self._language = reading.language
-        return min(reach * _TICK, samples)
+        return used
 
 
 def _fill(held: Samples, pieces: Iterator[Samples], size: int) -> Samples:
@@ -97,12 +89,3 @@ def _fill(held: Samples, pieces: Iterator[Samples], size: int) -> Samples:
         parts.append(piece)
         count += len(piece)
     return np.concatenate(parts)
-
-
-def _leading_silence(window: Samples) -> int:
-    """How many samples to pass over, if any."""
-    sounding = np.abs(window) > _SILENCE
-    first = int(sounding.argmax())
-    if not sounding[first]:
-        return len(window)
-    return (first - _LEAD) // _TICK * _TICK if first > _LONGEST_LEAD else 0
