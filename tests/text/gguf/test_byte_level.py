@@ -6,11 +6,12 @@ import pytest
 from tokenizers import Regex, Tokenizer
 
 from stretto.config import EngineConfig
-from stretto.errors import ModelError
+from stretto.errors import ModelError, RequestError
 from stretto.front.codec import Codec
 from stretto.front.prompts import ChatPrompt
 from stretto.text.gguf.splits import SPLITS
 from stretto.text.gguf.vocabulary import Kind
+from tests.support.images import message, noise
 from tests.text.gguf.samples import (
     TEXTS,
     byte_level_fields,
@@ -115,3 +116,8 @@ def test_a_repeated_merge_keeps_its_first_rank():
 
 def test_a_merge_that_can_never_apply_is_passed_over():
     assert words("ab", merges=["", "ab", "xy z", "a b"]) == ["ab"]
+
+
+def test_an_image_is_refused_by_naming_mmproj(codec):
+    with pytest.raises(RequestError, match="--mmproj"):
+        codec.encode(ChatPrompt([message(noise(2, 2))]))
