@@ -40,13 +40,17 @@ class Device {
   // Shared by all threads, and valid until the next call.
   char* workspace(size_t bytes) { return workspace_.at_least(bytes); }
 
+  // For the buffers of the program that is running. An encoder has a program for each layer, so
+  // they cannot each keep their own.
+  char* buffers(size_t bytes) { return buffers_.at_least(bytes); }
+
   // Small matrices lie side by side, so that they can share huge pages.
   std::shared_ptr<char> allocate_weights(size_t bytes);
 
  private:
   std::mutex mutex_;
   std::atomic<int64_t> busy_ns_{0};
-  Region scratch_, workspace_;
+  Region scratch_, workspace_, buffers_;
   std::weak_ptr<Region> slab_;
   size_t slab_used_ = 0;
 };

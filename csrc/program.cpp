@@ -112,7 +112,7 @@ std::vector<double> Program::run(const Batch& batch, int rows, std::span<const R
   const auto scratch_widths = std::span(widths_).subspan(arrays.size());
   size_t floats = 0;
   for (int width : scratch_widths) floats += rows * odd_lines(width);
-  float* next = reinterpret_cast<float*>(scratch_.at_least(floats * sizeof(float)));
+  float* next = reinterpret_cast<float*>(device_->buffers(floats * sizeof(float)));
   for (int width : scratch_widths) {
     frame_.buffers.push_back({next, odd_lines(width), width});
     next += rows * odd_lines(width);

@@ -53,7 +53,6 @@ class Program {
   bool needs_batch_ = false;
   int last_axis_ = kPositionAxis, spliced_width_ = 0;
   Frame frame_;
-  Region scratch_;
 };
 
 }  // namespace stretto
