@@ -182,6 +182,12 @@ void bind_device(nb::module_& m) {
       .def(nb::new_(&make_device), "isa"_a, "threads"_a)
       .def_prop_ro("busy_s", &Device::busy_s)
       .def("matrix", &make_matrix, "parts"_a, "inputs"_a, "format"_a.none(), "gated"_a, NoGil())
+      .def(
+          "fits_f16",
+          [](Device& device, const Input& x, bool mapped) {
+            return fits_f16(device, {x.data(), side(x, 0), Format::f32, mapped}, side(x, 1));
+          },
+          "values"_a, "mapped"_a, NoGil())
       .def("adapter", &make_adapter, "modules"_a, "format"_a, NoGil())
       .def(
           "argmax", [](Device& device, const Input& x) { return argmax(device, logits_of(x)); },

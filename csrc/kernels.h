@@ -7,6 +7,8 @@ namespace stretto {
 
 constexpr int kMostProductRows = 128;   // in one work item, so that its inputs stay in L2
 constexpr int kMostAttentionRows = 48;  // query heads times tokens, in one work item
+// In one work item of an encoder's attention: queries of one head, and the numbers in them.
+constexpr int kMostEncoderQueries = 256, kMostEncoderFloats = 16 << 10;
 constexpr int kMostHeadDim = 512;
 // Attention is summed one segment at a time and the segments are merged in order. The boundaries
 // are absolute, so the result does not depend on who computed which.
@@ -30,8 +32,9 @@ enum class Activation { none, silu, gelu, relu, gelu_erf, tanh };  // plain gelu
 struct Product {
   const void* weights;
   int blocks;
-  const void* inputs;  // [rows][blocks], as `prepare` wrote them
-  const float* bias;   // may be null, as may `residual.data`
+  const void* inputs;   // rows of blocks, as `prepare` wrote them
+  size_t input_stride;  // in bytes
+  const float* bias;    // may be null, as may `residual.data`
   bool gated;
   Rows residual, out;
   Activation activation = Activation::none;
@@ -60,6 +63,7 @@ struct FormatKernels {
   // further term is another row, of what those before it rounded away.
   void (*prepare)(const float* x, int width, const Norm& norm, int terms, void* out);
   void (*multiply)(const Product&, int pair, int first_row, int rows, void* scratch);
+  bool reads_floats;  // so whole blocks that need no norm need no preparing either
 };
 
 struct FormatTable {
@@ -96,6 +100,20 @@ struct Attention {
   int group;  // how many query heads share each of the layer's
   float scale;
   DistanceBias bias = {};
+};
+
+// Attention within sequences that the batch holds whole.
+struct EncoderAttention {
+  Rows q, k, v, out;
+  int dim, group;
+  float scale;
+  DistanceBias bias;  // the other way round: by the query's position less the key's
+};
+
+// A work item: `count` neighbouring queries of one head, from the position `first` on.
+struct EncoderQueries {
+  int first_row, length;  // of their sequence
+  int first, count, head;
 };
 
 // The first position that a token sees, if it sees `window` of them, its own included.
@@ -157,6 +175,7 @@ struct Tally {
 struct Kernels {
   const FormatTable& formats;
   CacheKernels caches[kCacheTypes];
+  void (*attend_in_encoder)(const EncoderAttention&, const EncoderQueries&, void* scratch);
   LowRankKernels q8_low_rank, f16_low_rank, f32_low_rank;
   void (*convolve)(const Convolution&, const Recurrence&, int first_panel, int end_panel);
   void (*scan)(const Scan&, const Recurrence&, int panel);

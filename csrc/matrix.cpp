@@ -1,5 +1,8 @@
 #include "matrix.h"
 
+#include <bit>
+#include <cmath>
+
 #include "check.h"
 #include "gguf.h"
 
@@ -47,7 +50,36 @@ void fill(Device& device, const Section& section, std::span<const StoredRows> pa
   }
 }
 
+// Adding a half rounds to float16's least step. There is no branch, so that it is vectorised.
+bool fits_f16(const float* values, int count) {
+  int misfits = 0;
+  for (int i = 0; i < count; ++i) {
+    const float size = std::abs(values[i]);
+    misfits |= (std::bit_cast<int>(size) & 0x1fff) | (size > 65504) | (size + 0.5f - 0.5f != size);
+  }
+  return !misfits;
+}
+
 }  // namespace
+
+bool fits_f16(Device& device, const StoredRows& part, int inputs) {
+  const size_t row_bytes = stored_row_bytes(Format::f32, inputs);
+  const auto fits = [&](size_t row) {
+    return fits_f16(static_cast<const float*>(part.data) + row * inputs, inputs);
+  };
+  if (!fits(0)) return false;  // which nearly always settles it
+  const Device::Turn turn(device);
+  const int batch = int(divide_up(kMostMappedBytes, row_bytes));
+  std::atomic<bool> all = true;
+  for (int first = 0; first < part.rows && all; first += batch) {
+    device.pool.run(lesser(batch, part.rows - first), [&](int i, int) {
+      if (!fits(first + i)) all = false;
+    });
+    if (part.mapped && first + batch < part.rows)
+      release_file_pages(part.data, part.rows * row_bytes);
+  }
+  return all;
+}
 
 size_t stored_row_bytes(Format format, int inputs) {
   if (!is_coded(format)) return size_t(inputs) * (format == Format::f32 ? 4 : 2);

@@ -21,6 +21,9 @@ struct StoredRows {
 // The bytes of one stored row. Throws if it is not a whole number of the file's blocks.
 size_t stored_row_bytes(Format format, int inputs);
 
+// Whether float16 holds each of these float32 values exactly.
+bool fits_f16(Device& device, const StoredRows& part, int inputs);
+
 // Consecutive outputs that are held in one format.
 struct Section {
   Format format;

@@ -1,7 +1,6 @@
 // Stores a step's keys and values, and shares out its attention among the threads.
 #include <atomic>
 #include <numbers>
-#include <numeric>
 
 #include "check.h"
 #include "instructions/instructions.h"
@@ -9,31 +8,28 @@
 namespace stretto::instructions {
 namespace {
 
-// The step's sequences. `table_of(s)` gives each one's blocks.
-template <class TableOf>
-std::vector<Span> spans_of(const Frame& frame, TableOf table_of, const int32_t* lengths) {
+// The step's sequences, with their blocks in one store.
+std::vector<Span> spans_of(const Frame& frame, int store, const int32_t* lengths) {
   const Batch& batch = *frame.batch;
   std::vector<Span> spans(batch.counts.size());
   for (size_t s = 0; s < spans.size(); ++s)
-    spans[s] = {table_of(s),     frame.first_rows[s],      batch.starts[s],
-                batch.counts[s], lengths ? lengths[s] : 0, &frame.last_seen[frame.first_rows[s]]};
+    spans[s] = {.table = batch.tables[s][store].data(),
+                .row = frame.first_rows[s],
+                .start = batch.starts[s],
+                .count = batch.counts[s],
+                .length = lengths ? lengths[s] : 0,
+                .last_seen = &frame.last_seen[frame.first_rows[s]]};
   return spans;
 }
 
-auto tables_in(const Frame& frame, int store) {
-  return [&tables = frame.batch->tables, store](size_t s) { return tables[s][store].data(); };
-}
-
-template <class TableOf>
-void write(const Frame& frame, const PagedLayer& layer, CacheType type, TableOf table_of, View k,
-           View v) {
-  const auto store = frame.device.kernels.cache(type).store;
+void write(const Frame& frame, const PagedLayer& layer, CacheType type, int store, View k, View v) {
+  const auto put = frame.device.kernels.cache(type).store;
   frame.for_each_row(4 * k.width, [&](int row) {
     const int position = frame.positions[row];
-    const int block = table_of(frame.sequences[row])[position / kLanes];
+    const int block = frame.batch->tables[frame.sequences[row]][store][position / kLanes];
     for (int head = 0; head < layer.heads; ++head)
-      store(layer, block, position % kLanes, head, frame[k][row] + head * layer.dim,
-            frame[v][row] + head * layer.dim);
+      put(layer, block, position % kLanes, head, frame[k][row] + head * layer.dim,
+          frame[v][row] + head * layer.dim);
   });
 }
 
@@ -82,18 +78,26 @@ void attend_to_store(const Frame& frame, const BlockStore& blocks, int store,
                      const Attention& attention, const int32_t* lengths = nullptr) {
   AttentionPlan& plan = frame.attention_plans[store];
   if (!plan.made_for(attention.group))
-    plan.make(spans_of(frame, tables_in(frame, store), lengths), attention.layer, blocks.window(),
-              attention.group, frame.device.pool.threads());
+    plan.make(spans_of(frame, store, lengths), attention.layer, blocks.window(), attention.group,
+              frame.device.pool.threads());
   attend(frame.device, blocks.type(), attention, plan,
          frame.device.workspace(plan.partial_bytes(attention.layer)));
 }
 
+// The more queries a work item has, the less often keys are copied, but every thread needs several.
+int most_encoder_queries(int64_t queries, int dim, int threads) {
+  constexpr int kItemsPerThread = 4;
+  const int room = lesser(kMostEncoderQueries, kMostEncoderFloats / round_up(dim, kLanes));
+  return int(within<int64_t>(queries / (kItemsPerThread * threads), 2 * kLanes, room)) / kLanes *
+         kLanes;
+}
+
 int group_of(View q, const PagedLayer& layer) { return q.width / (layer.heads * layer.dim); }
 
-// Owns the table behind a `DistanceBias`.
+// Owns the table behind a `DistanceBias`. A `direction` of -1 turns it round.
 class BiasTable {
  public:
-  BiasTable(const Floats& bias, int heads) {
+  BiasTable(const Floats& bias, int heads, int direction = 1) {
     if (bias.empty()) return;
     check(bias.size() < 1 << 24 && bias.size() % (2 * heads) == size_t(heads),
           "attention: the bias needs an odd number of distances for each head");
@@ -103,7 +107,7 @@ class BiasTable {
       for (int distance = -side; distance <= side; ++distance)
         table_.push_back(
             std::numbers::log2e_v<float> *
-            bias[head * (2 * reach_ + 1) + reach_ + within(distance, -reach_, reach_)]);
+            bias[head * (2 * reach_ + 1) + reach_ + within(direction * distance, -reach_, reach_)]);
   }
 
   DistanceBias view() const { return {table_.empty() ? nullptr : table_.data(), reach_}; }
@@ -134,7 +138,7 @@ void attention(Program& program, View out, View q, View k, View v, int store, in
   check_keys(program, k, v, paged);
   check_queries(program, out, q, paged);
   program.append([=, &blocks, table = BiasTable(bias, q.width / paged.dim)](const Frame& frame) {
-    write(frame, paged, blocks.type(), tables_in(frame, store), k, v);
+    write(frame, paged, blocks.type(), store, k, v);
     attend_to_store(frame, blocks, store,
                     {paged, frame[q], frame[out], group_of(q, paged), scale, table.view()});
   });
@@ -147,20 +151,30 @@ void encoder_attention(Program& program, View out, View q, View k, View v, int d
   check_keys(program, k, v, shape);
   check_queries(program, out, q, shape);
   program.require_batch();
-  program.append([=, table = BiasTable(bias, q.width / dim)](const Frame& frame) {
+  program.append([=, table = BiasTable(bias, q.width / dim, -1)](const Frame& frame) {
     const Batch& batch = *frame.batch;
-    for (int start : batch.starts) check(start == 0, "an encoder reads its input whole");
-    std::vector<int32_t> blocks(batch.counts.size() + frame.rows / kLanes);
-    std::iota(blocks.begin(), blocks.end(), 0);
-    const auto table_of = [&](size_t s) { return &blocks[s + frame.first_rows[s] / kLanes]; };
-    Attention attention = {shape, frame[q], frame[out], group_of(q, shape), scale, table.view()};
-    AttentionPlan plan;
-    plan.make(spans_of(frame, table_of, batch.counts.data()), shape, kNoWindow, attention.group,
-              frame.device.pool.threads());
-    const size_t cache_bytes = blocks.size() * shape.block_bytes;
-    attention.layer.data = frame.device.workspace(cache_bytes + plan.partial_bytes(shape));
-    write(frame, attention.layer, CacheType::f32, table_of, k, v);
-    attend(frame.device, CacheType::f32, attention, plan, attention.layer.data + cache_bytes);
+    const int heads = q.width / dim;
+    const int most =
+        most_encoder_queries(int64_t{heads} * frame.rows, dim, frame.device.pool.threads());
+    std::vector<EncoderQueries> items;  // of one head
+    for (size_t s = 0; s < batch.counts.size(); ++s) {
+      check(batch.starts[s] == 0, "an encoder reads its input whole");
+      const int length = batch.counts[s];
+      const int even = round_up(divide_up(length, divide_up(length, most)), kLanes);
+      for (int first = 0; first < length; first += even)
+        items.push_back({frame.first_rows[s], length, first, lesser(even, length - first), 0});
+    }
+    const int count = int(items.size());
+    check(int64_t{heads} * count <= INT32_MAX, "attention: there are too many rows");
+    const EncoderAttention attention = {frame[q], frame[k],           frame[v], frame[out],
+                                        dim,      group_of(q, shape), scale,    table.view()};
+    // Head by head, so that neighbours read the same keys, and every thread has its part of each
+    // sequence.
+    frame.device.pool.run(heads * count, [&](int index, int thread) {
+      EncoderQueries item = items[index % count];
+      item.head = index / count;
+      frame.device.kernels.attend_in_encoder(attention, item, frame.device.scratch(thread));
+    });
   });
 }
 
@@ -168,9 +182,8 @@ void remember(Program& program, View k, View v, int store, int layer) {
   const BlockStore& blocks = program.blocks(store, Use::positions);
   const PagedLayer paged = blocks.layer(layer);
   check_keys(program, k, v, paged);
-  program.append([=, &blocks](const Frame& frame) {
-    write(frame, paged, blocks.type(), tables_in(frame, store), k, v);
-  });
+  program.append(
+      [=, &blocks](const Frame& frame) { write(frame, paged, blocks.type(), store, k, v); });
 }
 
 void cross_attention(Program& program, View out, View q, int store, int layer, float scale) {

@@ -75,13 +75,20 @@ void multiply(const Frame& frame, const Routing& routing, const std::vector<Matr
     const Product product{whole(matrices[band.expert]).data,
                           shape.blocks(),
                           inputs,
+                          row_bytes,
                           nullptr,
                           shape.gated(),
                           {},
                           out,
                           activation};
-    kernels.multiply(product, item % pairs, band.first, band.rows, frame.device.scratch(thread));
+    frame.device.kernels.format(whole(matrices[band.expert]).format)
+        .multiply(product, item % pairs, band.first, band.rows, frame.device.scratch(thread));
   });
+}
+
+// These two take the same inputs, and some of a float32 model's experts may be held in float16.
+Format input_format(const Matrix& matrix) {
+  return whole(matrix).format == Format::f16 ? Format::f32 : whole(matrix).format;
 }
 
 void check_alike(const std::vector<Matrix>& matrices, int count, int outputs, int inputs,
@@ -89,7 +96,7 @@ void check_alike(const std::vector<Matrix>& matrices, int count, int outputs, in
   check(matrices.size() == size_t(count), "experts: each logit needs an expert");
   for (const Matrix& m : matrices)
     check(m.outputs() == outputs && m.inputs() == inputs && m.gated() == gated &&
-              m.sections().size() == 1 && whole(m).format == whole(matrices[0]).format,
+              m.sections().size() == 1 && input_format(m) == input_format(matrices[0]),
           "experts: a matrix has the wrong shape or format");
 }
 

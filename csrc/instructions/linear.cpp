@@ -117,6 +117,7 @@ void linear(Program& program, View out, View x, const Matrix& matrix, Floats bia
           .weights = section.data,
           .blocks = matrix.blocks(),
           .inputs = part.inputs,
+          .input_stride = part.row_bytes / terms,
           .bias = or_null(bias),
           .gated = matrix.gated(),
           .residual = residual ? frame[*residual] : Rows{},
@@ -127,11 +128,17 @@ void linear(Program& program, View out, View x, const Matrix& matrix, Floats bia
           .terms = terms,
       };
     }
-    frame.for_each_row(x.width, [&](int row) {
-      for (const Part& part : parts)
-        part.kernels->prepare(frame[x][row], x.width, norm, terms,
-                              part.inputs + row * part.row_bytes);
-    });
+    const bool plain = !norm.weight && terms == 1 && x.width % kBlockInputs == 0;
+    if (plain && parts.size() == 1 && parts[0].kernels->reads_floats) {
+      parts[0].product.inputs = frame[x].data;
+      parts[0].product.input_stride = frame[x].stride * sizeof(float);
+    } else {
+      frame.for_each_row(x.width, [&](int row) {
+        for (const Part& part : parts)
+          part.kernels->prepare(frame[x][row], x.width, norm, terms,
+                                part.inputs + row * part.row_bytes);
+      });
+    }
 
     const int height =
         band_rows(frame.rows, kMostProductRows / terms, pairs, device.pool.threads());

@@ -91,20 +91,21 @@ struct WideFormat {
     unroll<Runs>([&](auto run) {
       I32 tile[R][P] = {};
       if constexpr (!Minimum)
-        repeat<R * P>(
-            [&](int i) { tile[i / P][i % P] = splat(inputs[i / P * stride].corrections[run]); });
+        repeat<R * P>([&](int i) {
+          tile[i / P][i % P] = splat(row_of(inputs, i / P, stride)->corrections[run]);
+        });
       unroll<kQuads / Runs>([&](auto i) {
         constexpr int kQuad = decltype(run)::value * (kQuads / Runs) + decltype(i)::value;
         I32 weights[P];
         repeat<P>([&](int p) { weights[p] = levels(p, std::integral_constant<int, kQuad>{}); });
         repeat<R>([&](int r) {
-          const I32 x = splat(read<int32_t>(inputs[r * stride].values + 4 * kQuad));
+          const I32 x = splat(read<int32_t>(row_of(inputs, r, stride)->values + 4 * kQuad));
           repeat<P>([&](int p) { tile[r][p] = each(kAdd, tile[r][p], weights[p], x); });
         });
       });
       repeat<R * P>([&](int i) {
         const int r = i / P, p = i % P;
-        const Input& input = inputs[r * stride];
+        const Input& input = *row_of(inputs, r, stride);
         F32 sum = sums[r * 2 + p];
         if constexpr (Minimum)
           sum = fma(factors[p][Runs + run], splat(input.corrections[run]), sum);

@@ -10,6 +10,12 @@ using BlockValues = F32[kBlockInputs];
 using BlockInputs = F32[2];
 constexpr int kMostConvertedBlocks = kLanes;  // at once, so that their scales fill a vector
 
+// Of rows that are `stride` bytes apart.
+template <class Input>
+STRETTO_INLINE const Input* row_of(const Input* inputs, size_t row, size_t stride) {
+  return reinterpret_cast<const Input*>(reinterpret_cast<const char*>(inputs) + row * stride);
+}
+
 // `Self::weights(group, panel, quad, k)` gives the 16 weights of input `quad + k`.
 template <class Self>
 struct FloatFormat {
@@ -33,14 +39,14 @@ struct FloatFormat {
     pace();
     F32 tile[R][P];
     repeat<R * P>([&](int i) { tile[i / P][i % P] = sums[i / P * 2 + i % P]; });
-#pragma GCC unroll 1
+#pragma GCC unroll 8
     for (int quad = 0; quad < kBlockInputs; quad += 4) {
       repeat<4>([&](int k) {
         F32 weights[P];
         repeat<P>([&](int p) { weights[p] = Self::weights(group, panel + p, quad, k); });
         repeat<R>([&](int r) {
-          const F32 x = splat(inputs[r * stride].values[quad + k]);
-          repeat<P>([&](int p) { tile[r][p] = fma(weights[p], x, tile[r][p]); });
+          const F32 x = splat(row_of(inputs, r, stride)->values[quad + k]);
+          repeat<P>([&](int p) { tile[r][p] = pin(fma(weights[p], x, tile[r][p])); });
         });
       });
     }
@@ -109,7 +115,7 @@ struct BF16Format : FloatFormat<BF16Format> {
 #pragma GCC unroll 4
     for (int pair = 0; pair < kBlockInputs / 2; ++pair) {
       repeat<R * P>([&](int i) {
-        const Ints x = read<int32_t>(inputs[i / P * stride].values + 2 * pair) - Ints{};
+        const Ints x = read<int32_t>(row_of(inputs, i / P, stride)->values + 2 * pair) - Ints{};
         Floats& sum = tile[i / P][i % P];
         sum = dot_bf16(sum, read<Ints>(group.pairs[panel + i % P][pair]), x);
       });

@@ -11,7 +11,8 @@ constexpr FormatKernels kernels_of() {
                            nullptr,
                            unpack_row<F>,
                            prepare<F>,
-                           multiply<F>};
+                           multiply<F>,
+                           sizeof(typename F::Input) == sizeof(BlockInputs)};
   if constexpr (requires(BlockValues& values, typename F::Group group) {
                   F::pack(values, group, 0);
                 })

@@ -63,17 +63,14 @@ template <class F, int R, int P>
                                                    int panel, const typename F::Input* inputs,
                                                    size_t stride, F32* sums,
                                                    Prefetcher& prefetcher) {
-  constexpr bool kSumsFit = fits(2 * R, P, F::kSpareRegisters);
-  F32 held[2 * R];
-  if constexpr (kSumsFit)
-    repeat<R * P>([&](int i) { held[i / P * 2 + i % P] = sums[i / P * 2 + i % P]; });
+  F32 held[2 * R];  // in registers, as far as the format leaves room
+  repeat<R * P>([&](int i) { held[i / P * 2 + i % P] = sums[i / P * 2 + i % P]; });
   Prefetcher ahead = prefetcher;
   for (int g = 0; g < count; ++g)
     F::template accumulate<R, P>(groups[g], P == 2 ? 0 : panel, inputs + g * F::kBlocks, stride,
-                                 kSumsFit ? held : sums, [&] { ahead.advance(); });
+                                 held, [&] { ahead.advance(); });
   prefetcher = ahead;
-  if constexpr (kSumsFit)
-    repeat<R * P>([&](int i) { sums[i / P * 2 + i % P] = held[i / P * 2 + i % P]; });
+  repeat<R * P>([&](int i) { sums[i / P * 2 + i % P] = held[i / P * 2 + i % P]; });
 }
 
 // How many times `multiply_rows` goes through its groups.
@@ -90,8 +87,8 @@ template <class F, int MostRows>
   for_each_tile<MostRows>(rows, [&](int row, auto size) {
     constexpr int P = fits(size, 2, F::kSpareRegisters) ? 2 : 1;
     for (int p = 0; p < 2; p += P)
-      multiply_tile<F, size, P>(groups, count, p, inputs + row * stride, stride, sums[row] + p,
-                                ahead);
+      multiply_tile<F, size, P>(groups, count, p, row_of(inputs, row, stride), stride,
+                                sums[row] + p, ahead);
   });
 }
 
@@ -122,6 +119,22 @@ STRETTO_INLINE void multiply_chunk(const typename F::Group* groups, int count,
   multiply_rows<F, kMostRows>(groups, count, inputs, stride, rows, sums, ahead);
 }
 
+// The usual case, apart from the others, whose partial loads would keep its constants in memory.
+[[gnu::flatten, gnu::noinline]] inline void finish_whole_pair(const Product& product, int column,
+                                                              int first_row, int rows,
+                                                              const PairSums* sums,
+                                                              const PairSums& bias) {
+  const Rows out = product.out, residual = product.residual;
+  const Activation activation = product.activation;
+  for (int r = 0; r < rows; ++r) {
+    repeat<2>([&](int p) {
+      const int row = first_row + r, at = column + p * kLanes;
+      const F32 values = activate(activation, sums[r][p] + bias[p]);
+      store(out[row] + at, residual.data ? load(residual[row] + at) + values : values);
+    });
+  }
+}
+
 [[gnu::flatten, gnu::noinline]] inline void finish_pair(const Product& product, int pair,
                                                         int first_row, int rows,
                                                         const PairSums* sums) {
@@ -138,6 +151,8 @@ STRETTO_INLINE void multiply_chunk(const typename F::Group* groups, int count,
     if (product.residual.data) values = load(product.residual[row] + at, width - at) + values;
     store(product.out[row] + at, values, width - at);
   };
+  if (!product.gated && !product.deltas && column + kPairOutputs <= width)
+    return finish_whole_pair(product, column, first_row, rows, sums, bias);
   for (int r = 0; r < rows; ++r) {
     const int row = first_row + r;
     F32 first = sums[r][0] + bias[0], second = sums[r][1] + bias[1];
@@ -168,12 +183,13 @@ template <class F>
   static_assert(kMostGroups > 0 && sizeof(Scratch) <= kScratchBytes);
   auto& [sums, wide] = *static_cast<Scratch*>(scratch);
 
-  const size_t stride = product.blocks;
+  const size_t stride = product.input_stride;
   const int terms = product.terms;
   const int total = product.blocks / F::kBlocks,
             chunk = divide_up(total, divide_up(total, kMostGroups));
   const Group* groups = static_cast<const Group*>(product.weights) + size_t(pair) * total;
-  auto* inputs = static_cast<const typename F::Input*>(product.inputs) + first_row * terms * stride;
+  auto* inputs =
+      row_of(static_cast<const typename F::Input*>(product.inputs), first_row * terms, stride);
   for (int r = 0; r < rows * terms; ++r) sums[r][0] = sums[r][1] = F32{};
   for (int g = 0; g < total; g += chunk)
     multiply_chunk<F>(groups + g, lesser(chunk, total - g), inputs + g * F::kBlocks, stride,

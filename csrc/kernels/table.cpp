@@ -3,6 +3,7 @@
 // Kernels call no function from the standard library that might be left out of line: the linker
 // keeps one copy of each, and it could be one that this processor cannot run.
 #include "kernels/attention.h"
+#include "kernels/encoder_attention.h"
 #include "kernels/limits.h"
 #include "kernels/logits.h"
 #include "kernels/low_rank.h"
@@ -19,6 +20,7 @@ constexpr CacheKernels kCache = {store_position<E>, attend<E>, merge_segments};
 extern constexpr Kernels kKernels = {
     .formats = kFormatTable,
     .caches = {kCache<float>, kCache<uint16_t>, kCache<int8_t>},  // as in `CacheType`
+    .attend_in_encoder = attend_in_encoder,
     .q8_low_rank = {narrow<int8_t>, apply_low_rank<int8_t>},
     .f16_low_rank = {narrow<uint16_t>, apply_low_rank<uint16_t>},
     .f32_low_rank = {narrow<float>, apply_low_rank<float>},

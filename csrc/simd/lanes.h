@@ -141,6 +141,10 @@ STRETTO_INLINE F32 select(const I32& mask, const F32& yes, const F32& no) {
 STRETTO_INLINE F32 fma(const F32& a, const F32& b, const F32& c) {
   return each([](Floats x, Floats y, Floats z) { return fma(x, y, z); }, a, b, c);
 }
+// Keeps a tile's float sum in its own register, where gcc would shuffle them about and spill one.
+STRETTO_INLINE F32 pin(const F32& sum) {
+  return each([](Floats x) { return pin(x); }, sum);
+}
 // A NaN in `b` is kept. One in `a` may be lost.
 STRETTO_INLINE F32 max(const F32& a, const F32& b) {
   return each([](Floats x, Floats y) { return max(x, y); }, a, b);
@@ -239,6 +243,32 @@ STRETTO_INLINE Lanes<Register> fold_each(const Lanes<Register> (&vectors)[kLanes
     });
   });
   return from_parts<Register>([&](int lane) { return joined[lane / kWidth]; });
+}
+
+// Exchanges lane i of `square[j]` with lane j of `square[i]`, a block of registers at a time.
+STRETTO_INLINE void transpose(F32 (&square)[kLanes]) {
+  // Exchanges one bit of the lane's number with the same bit of the register's.
+  const auto exchange = []<int... I>(Floats& a, Floats& b, auto bit,
+                                     std::integer_sequence<int, I...>) {
+    constexpr int kBit = 1 << decltype(bit)::value;
+    const Floats low = __builtin_shufflevector(a, b, (I & kBit ? kWidth + I - kBit : I)...);
+    b = __builtin_shufflevector(a, b, (I & kBit ? kWidth + I : I + kBit)...);
+    a = low;
+  };
+  F32 turned[kLanes];
+  repeat<kParts * kParts>([&](int at) {
+    const int down = at / kParts, across = at % kParts;
+    Floats block[kWidth];
+    repeat<kWidth>([&](int i) { block[i] = square[down * kWidth + i].part[across]; });
+    unroll<__builtin_ctz(kWidth)>([&](auto bit) {
+      repeat<kWidth>([&](int i) {
+        if (!(i >> bit & 1))
+          exchange(block[i], block[i | 1 << bit], bit, std::make_integer_sequence<int, kWidth>{});
+      });
+    });
+    repeat<kWidth>([&](int i) { turned[across * kWidth + i].part[down] = block[i]; });
+  });
+  repeat<kLanes>([&](int i) { square[i] = turned[i]; });
 }
 
 // Whether a tile of sums fits in registers, beside one row of its weights and `spare` others.

@@ -446,6 +446,15 @@ def test_an_encoder_matches_the_reference_in_any_company(native, single, referen
     assert_same_bits(np.concatenate([encode(single, heads, reach, [s]) for s in sequences]), got)
 
 
+@pytest.mark.parametrize("loudest", [0, 71, 72, 144])
+def test_an_encoders_score_far_above_the_rest_takes_all_the_weight(native, loudest):
+    sequence = normal(145, 3)
+    sequence[:, 0] = 1000
+    sequence[loudest, 1] = 50
+    got = encode(native, Heads(1, 1, 1), None, [sequence])
+    np.testing.assert_array_equal(got, sequence[loudest, 2])
+
+
 def test_an_encoders_input_never_sees_another_or_an_earlier_one(native):
     heads = Heads(2, 1, 20)
     before, clean, after = heads.sequences(40, 19, 40)

@@ -117,3 +117,11 @@ def test_a_ruined_row_leaves_its_neighbours_alone(native, format, poison):
     got = mix(native, x, weights)
     assert_same_bits(np.delete(got, 4, axis=0), np.delete(clean, 4, axis=0))
     assert np.isnan(got[4]).all()
+
+
+def test_experts_may_be_held_some_in_float16_and_some_in_float32(native):
+    x, router = normal(20, 50), weights_of(4, 50)
+    wide, narrow = (experts_for(native, router, 30, 2, format) for format in ("f32", "f16"))
+    mixed = Experts(wide.router, wide.experts[:2] + narrow.experts[2:], 1)
+    chosen = (x @ router.T).argmax(axis=1)
+    assert_same_bits(mix(native, x, mixed), each_alone(native, x, mixed)[chosen, range(20)])

@@ -78,6 +78,18 @@ def test_a_precise_product_hardly_rounds_its_inputs(backend, format, rows, input
     np.testing.assert_allclose(got, x @ unpack(backend, matrix).T, rtol=0, atol=5e-4)
 
 
+@pytest.mark.parametrize("odd_one", [-65504, 2**-24, 65536, 2**-25, 1 + 2**-11, np.inf, np.nan])
+@pytest.mark.parametrize("row", [0, 69])
+def test_float32_weights_that_fit_float16_take_half_the_memory(native, isa, odd_one, row):
+    x, weights = normal(9, 96), weights_of(70, 96).astype(np.float16).astype(np.float32)
+    weights[row, -1] = odd_one
+    parts = [stored(part, "f32") for part in np.split(weights, [30])]
+    chosen, wide = native.matrix(parts, None), native.matrix(parts, "f32")
+    halved = odd_one in (-65504, 2**-24) and isa != "portable"
+    assert wide.nbytes == chosen.nbytes * (2 if halved else 1)
+    assert_same_bits(linear(native, x, Linear(chosen)), linear(native, x, Linear(wide)))
+
+
 @every_format
 def test_a_precise_rows_bits_are_its_own(native, format):
     x, weights = normal(150, 700), Linear(pack(native, [weights_of(40, 700)], format), precise=True)

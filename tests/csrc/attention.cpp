@@ -24,8 +24,11 @@ constexpr AttentionShape kWindowsAndBiases[] = {
     {1, 1, 3, 135, 1},        {2, 3, 5, 140, 5, 2},         {1, 2, 17, 150, 37},
     {1, 1, 4, 280, 130, 140}, {1, 50, 1, 20, kNoWindow, 0},
 };
-constexpr AttentionShape kEncoders[] = {
-    {1, 1, 3, 1}, {2, 2, 17, 16, kNoWindow, 20}, {2, 1, 4, 270, kNoWindow, 3}};
+constexpr AttentionShape kEncoders[] = {{1, 1, 3, 1},
+                                        {2, 2, 17, 16, kNoWindow, 20},
+                                        {2, 1, 4, 270, kNoWindow, 3},
+                                        {1, 1, 72, 73},
+                                        {1, 1, 512, 35}};
 
 Array rows_at(const Array& array, const std::vector<int32_t>& rows) {
   Array picked{int(rows.size()), array.width};

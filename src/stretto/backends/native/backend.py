@@ -38,6 +38,7 @@ class NativeBackend:
         self.identity = f"{self.name}, built by {_core.COMPILER}"
         self.device = "cpu"
         self.profiler = Profiler()
+        self._narrows = isa != "portable"  # which widens float16 in software
 
     @property
     def compute_s(self) -> float:
@@ -46,6 +47,8 @@ class NativeBackend:
     def matrix(
         self, parts: Sequence[Stored], format: WeightFormat | None, *, gated: bool = False
     ) -> Matrix:
+        if format is None and self._narrows and all(map(self._fits_f16, parts)):
+            format = "f16"
         arrays = [(part.data, _FORMATS[part.format], part.mapped) for part in parts]
         inputs = parts[0].shape[-1] if parts else 0
         return self._device.matrix(arrays, inputs, _FORMATS[format] if format else None, gated)
@@ -100,3 +103,11 @@ class NativeBackend:
         self, logits: NDArray[np.float32], token_ids: list[int], top: list[int]
     ) -> list[tuple[float, int, list[int], list[float]]]:
         return self._device.score(logits, token_ids, top)
+
+    def _fits_f16(self, part: Stored) -> bool:
+        """Some files, such as Whisper's, hold float16 weights as float32. Held as float16 again,
+        they give the same bits from half the memory.
+        """
+        if part.format != "f32" or part.data.dtype != np.float32 or not part.data.size:
+            return False
+        return self._device.fits_f16(part.data, part.mapped)
