@@ -18,7 +18,7 @@ from benchmarks.hardware import describe_machine
 from benchmarks.models import Model
 from benchmarks.rounds import median_s, take_turns
 from benchmarks.servers import serve, stretto_command
-from benchmarks.speech import book, prompts, word_error_rate, words
+from benchmarks.speech import book, joined, prompts, word_error_rate, words
 from benchmarks.table import markdown_table, verdict
 from benchmarks.timing import Timing
 
@@ -75,7 +75,7 @@ def post_all(port: int, files: Sequence[bytes], salt: str) -> tuple[float, list[
 
 
 def best_library(model: Model, compute_type: str, threads: int) -> str:
-    warm_up, file = book()[1].wav(), prompts(15, seed=0).wav()
+    warm_up, file = book()[1].wav(), joined(book()).wav()
 
     def seconds(library: str) -> float:
         setting = Setting(1, threads, 1, library)
@@ -133,6 +133,7 @@ def main() -> None:
     parser.add_argument("--model", choices=("tiny", "base", "small"), default="tiny")
     parser.add_argument("--weights", nargs="+", choices=_PRECISIONS, default=[*_PRECISIONS])
     parser.add_argument("--workloads", nargs="+", choices=_WORKLOADS, default=[*_WORKLOADS])
+    parser.add_argument("--library", choices=LIBRARIES, help="the peer's (default: the faster)")
     parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument("--seed", type=int, default=1, help="of the first round")
     options = parser.parse_args()
@@ -141,7 +142,7 @@ def main() -> None:
     rows = []
     for precision in options.weights:
         flags, compute_type = _PRECISIONS[precision]
-        library = best_library(model, compute_type, options.threads)
+        library = options.library or best_library(model, compute_type, options.threads)
         with serve([*stretto_command(model.folder, options.threads), *flags]) as server:
             rows += [compare(model, precision, w, server.port, library, options) for w in workloads]
     print(f"{model.title}, {options.threads} threads, on {describe_machine()}.")

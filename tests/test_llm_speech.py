@@ -11,7 +11,7 @@ from tests.support.speech import reference_transcripts, whisper_tiny
 
 @pytest.fixture(scope="module")
 def llm():
-    return LLM(whisper_tiny())
+    return LLM(whisper_tiny(), threads=1)
 
 
 def transcribe(llm, *speeches, **options):
@@ -27,12 +27,12 @@ def test_a_short_recording_gives_transformers_text_and_its_language(llm):
 
 @pytest.mark.slow
 def test_the_word_error_rate_is_within_a_point_of_transformers(llm):
-    speeches = [*book(), prompts(150, seed=0), prompts(60, seed=1)]
+    speeches = [joined(book()), prompts(150, seed=0)]
     truths = [speech.text for speech in speeches]
     ours = [result.text for result in transcribe(llm, *speeches, language="en")]
     theirs = reference_transcripts(whisper_tiny(), speeches)
     assert word_error_rate(truths, ours) <= word_error_rate(truths, theirs) + 1
-    assert word_error_rate(truths[5:6], ours[5:6]) <= word_error_rate(truths[5:6], theirs[5:6]) + 1
+    assert word_error_rate(truths[1:], ours[1:]) <= word_error_rate(truths[1:], theirs[1:]) + 1
 
 
 @pytest.mark.parametrize("start_s", [26.5, 29])

@@ -97,6 +97,7 @@ def reference_transcripts(folder: Path, speeches: list[Speech]) -> list[str]:
     processor = WhisperProcessor.from_pretrained(folder)
     model = WhisperForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # its threads spin for each other, so on a busy machine two crawl
     texts = []
     for speech in speeches:
         whole = {"truncation": False, "padding": "longest"} if speech.seconds > 30 else {}
