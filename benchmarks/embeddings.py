@@ -48,7 +48,7 @@ class Workload:
 _WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("corpus", 1, 256, (4, 180)),  # indexing documents
+        Workload("corpus", 1, 128, (4, 180)),  # indexing documents
         Workload("batches", 8, 16, (4, 180)),  # the same, through a client that sends few at once
         Workload("queries", 128, 1, (4, 24)),  # searching
     )
@@ -155,7 +155,7 @@ def main() -> None:
     precisions = list(_PEER_PRECISIONS)
     parser.add_argument("--weights", nargs="+", choices=precisions, default=precisions)
     parser.add_argument("--workloads", nargs="+", choices=_WORKLOADS, default=[*_WORKLOADS])
-    parser.add_argument("--rounds", type=positive, default=3)
+    parser.add_argument("--rounds", type=positive, default=5)
     parser.add_argument("--seed", type=int, default=int(time.time()), help="of the first round")
     options = parser.parse_args()
 
