@@ -149,6 +149,7 @@ def main() -> None:
     print(f"Median of {options.rounds}; {PEER} {peer.VERSION}, whose int8 stands beside q8.")
     print(f"Stretto is asked over HTTP, and {PEER} in process. Both are greedy, with timestamps.")
     print("Stretto's KV is f32 with float32 weights, and f16 with q8.")
+    print("It holds Whisper's float32 weights as float16, which changes none of them.")
     for each in workloads:
         print(f"{each.files} at once: telephone prompts, joined to {each.seconds} s or more.")
     print(f"\n{markdown_table(_HEADER, rows)}")
