@@ -44,7 +44,9 @@ def settings_to_try(threads: int, texts_at_once: int) -> dict[str, Setting]:
     """The settings that may be its best, by their descriptions."""
     layouts = [(1, threads, 1), (1, 1, 1)]
     if texts_at_once > 1:
-        layouts = [(n, threads // n, size) for n in {1, threads} for size in _BATCH_SIZES]
+        # One batch of all the texts is mostly padding, and several times as slow.
+        sizes = [size for size in _BATCH_SIZES if size < texts_at_once]
+        layouts = [(n, threads // n, size) for n in {1, threads} for size in sizes]
     settings = [Setting(graph, *layout) for graph in GRAPHS for layout in layouts]
     return {str(setting): setting for setting in settings}
 
