@@ -69,7 +69,9 @@ def test_a_reply_fits_the_schema(server, validate):
 
 def test_nulls_are_as_if_absent_and_a_lone_surrogate_is_embedded(server):
     nulls = dict.fromkeys(["dimensions", "encoding_format", "user", "truncate_prompt_tokens"])
-    reply = post(server, input="a \ud83d", unknown=1, **nulls).json()
+    reply = post(
+        server, input="a \ud83d", unknown=1, normalize=True, embed_dtype="float32", **nulls
+    ).json()
     assert len(reply["data"][0]["embedding"]) == WIDTH
 
 
@@ -99,7 +101,7 @@ def test_a_long_input_is_refused_with_both_counts_unless_it_may_be_cut(server):
         ({"input": None}, "input", "is required"),
         ({"input": []}, "input", "has 0 entries"),
         ({"input": ["a"] * 2049}, "input", "Send from 1 to 2048"),
-        ({"input": ["a" * 10_001] * 2000}, "input", "characters, and the limit is"),
+        ({"input": ["a" * 10_001] * 1000}, "input", "characters, and the limit is"),
         ({"input": ["a", None]}, "input", "cannot be"),
         ({"input": ["a", 5]}, "input", "mixes token ids"),
         ({"input": [[]], "own_token_ids": True}, "input", "is empty"),
@@ -111,9 +113,14 @@ def test_a_long_input_is_refused_with_both_counts_unless_it_may_be_cut(server):
         ({"encoding_format": "int8"}, "encoding_format", "cannot be 'int8'"),
         ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "or -1 for"),
         ({"prompt_name": "query"}, "prompt_name", "it has none"),
+        ({"embed_dtype": "float16"}, "embed_dtype", "cannot be honoured"),
+        ({"endianness": "big"}, "endianness", "cannot be honoured"),
+        ({"normalize": False}, "normalize", "cannot be honoured"),
+        ({"use_activation": False}, "use_activation", "cannot be honoured"),
+        ({"truncation_side": "left"}, "truncation_side", "cannot be honoured"),
         ({"priority": 2**63}, "priority", "cannot be"),
     ],
-    ids=range(16),
+    ids=range(21),
 )
 def test_a_bad_field_is_a_400_that_names_it(server, fields, param, cause):
     response = post(server, **{"input": "a"} | fields)
@@ -169,7 +176,7 @@ def test_a_request_can_be_cancelled_by_its_id(server, held):
         reply = pool.submit(post, server, input=[FULL] * 100, request_id="mine")
         wait_for(lambda: server.engine._in_stage)
         assert server.http.post("/v1/requests/embd-mine/cancel").status_code == 200
-        assert reply.result().json()["error"]["code"] == "cancelled"
+        assert reply.result().json()["error"]["code"] == "request_cancelled"
 
 
 def test_a_paused_request_gives_the_same_bits(server, llm, held):

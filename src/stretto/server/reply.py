@@ -4,7 +4,7 @@ import hashlib
 import time
 import uuid
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import msgspec
 from starlette.requests import Request
@@ -19,7 +19,12 @@ _encode = msgspec.json.Encoder().encode
 _DONE = b"data: [DONE]\n\n"
 
 
-def reply_id(prefix: str, request: Request, body: GenerationBody) -> str:
+class NamedBody(Protocol):
+    @property
+    def request_id(self) -> str | None: ...
+
+
+def reply_id(prefix: str, request: Request, body: NamedBody) -> str:
     """As in vLLM, the client may choose the part after the prefix."""
     return f"{prefix}-{body.request_id or request.headers.get('x-request-id') or uuid.uuid4().hex}"
 

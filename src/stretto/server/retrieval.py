@@ -1,13 +1,12 @@
 """What the routes for embedding and reranking share: their limits, and how they are answered."""
 
 import asyncio
-import uuid
 from collections.abc import Callable, Sequence, Sized
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 import msgspec
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 
 from stretto.errors import RequestError
@@ -15,12 +14,27 @@ from stretto.front.retrieval.inputs import Input
 from stretto.front.retrieval.jobs import Vector
 from stretto.front.retrieval.requests import Opener
 from stretto.front.retrieval.waves import pool_in_waves
+from stretto.server.fields import read_body, receive_fields
+from stretto.server.hang_up import unless_hung_up
+from stretto.server.reply import reply_id
 from stretto.server.responses import JSONResponse
 from stretto.server.service import Service
+from stretto.server.unsupported import unsupported
 
-_MOST_CHARACTERS = 20_000_000  # in one request: OpenAI takes 300,000 tokens
+_MOST_CHARACTERS = 10_000_000  # in one request: OpenAI takes 300,000 tokens
 _FEW = 16  # vectors, whose reply takes less time than waking a thread for it
 _INT64 = msgspec.Meta(ge=-(2**63), le=2**63 - 1)
+
+# vLLM's fields that would change the answer: why they cannot, and the values that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
+    "embed_dtype": ("embeddings are float32", ("float32",)),
+    "endianness": ("base64 holds little-endian values", ("native", "little")),
+    "truncation_side": ("an input always keeps its beginning", ("right",)),
+    **dict.fromkeys(
+        ("normalize", "activation", "use_activation"),
+        ("the model's own files say what follows pooling", (True,)),
+    ),
+}
 
 
 class PoolingBody(msgspec.Struct, frozen=True, kw_only=True):
@@ -34,6 +48,17 @@ class PoolingBody(msgspec.Struct, frozen=True, kw_only=True):
 class Work(NamedTuple):
     inputs: list[Input]
     reply: Callable[[list[Vector]], dict[str, Any]]  # its part of the body, from their vectors
+
+
+_Body = TypeVar("_Body", bound=PoolingBody)
+
+
+async def receive_body(request: Request, shape: type[_Body]) -> _Body:
+    fields = await receive_fields(request)
+    for name, (reason, harmless) in _UNSUPPORTED.items():
+        if name in fields and fields[name] not in harmless:
+            raise unsupported(name, fields[name], reason)
+    return read_body(fields, shape)
 
 
 def check_size(field: str, items: Sequence[Sized], most: int) -> None:
@@ -53,9 +78,7 @@ async def answer(
     """`prepare` runs on another thread. If the client hangs up, the work stops."""
     service = Service.of(request)
     engine, model = service.engine, service.model(body.model)
-    chosen = body.request_id or request.headers.get("x-request-id") or uuid.uuid4().hex
-    client_id = f"{prefix}-{chosen}"
-
+    client_id = reply_id(prefix, request, body)
     work: Work
 
     def begin() -> tuple[Opener, list[Input]]:
@@ -74,18 +97,4 @@ async def answer(
         vectors = await pool_in_waves(engine, client_id, begin)
         return end(vectors) if len(vectors) <= _FEW else await asyncio.to_thread(end, vectors)
 
-    responding = asyncio.create_task(respond())
-    hang_up = asyncio.create_task(_wait_for_hang_up(request))
-    try:
-        await asyncio.wait([responding, hang_up], return_when=asyncio.FIRST_COMPLETED)
-        if not responding.done():
-            raise ClientDisconnect
-        return responding.result()
-    finally:
-        responding.cancel()
-        hang_up.cancel()
-
-
-async def _wait_for_hang_up(request: Request) -> None:
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
+    return await unless_hung_up(request.receive, respond())

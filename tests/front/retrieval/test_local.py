@@ -1,6 +1,7 @@
 """`LLM.embed` and `LLM.score`: their inputs, the rule for long ones, and what they refuse."""
 
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -79,6 +80,39 @@ def test_a_pair_is_cut_as_cross_encoder_cuts_it(small_encoder, family, length):
     assert_close(scores(llm, "Who?", [LONG, "a"], truncate_prompt_tokens=-1), expected)
     with pytest.raises(RequestError, match=r"documents\[1\], with the query, has \d+ tokens"):
         llm.score("Who?", ["a", LONG])
+
+
+@pytest.mark.parametrize("family", ["Bert", "XLMRoberta"])
+def test_the_beginning_of_a_text_has_the_tokens_of_the_whole(small_encoder, family):
+    folder = small_encoder(f"{family}Model")
+    texts = [
+        "a, " * 9000,
+        "猫a," * 9000,
+        " " * 9000 + LONG * 9,
+        ("x" * 150 + " ") * 500,
+        "x" * 9000,
+    ]
+    expected = AutoTokenizer.from_pretrained(folder)(texts, truncation=True).input_ids
+    outputs = open_llm(folder).embed(texts, truncate_prompt_tokens=-1)
+    assert [each.prompt_token_ids for each in outputs] == expected
+
+
+def test_a_huge_text_is_never_tokenised_whole(small_encoder):
+    llm, huge = open_llm(small_encoder()), "a, " * 1_000_000
+    reranker = open_llm(small_encoder("BertForSequenceClassification"))
+    encoders = []
+    for each in (llm, reranker):
+        tokenizer = each._engine.intake.codec.tokenizer
+        tokenizer.backend = Mock(wraps=tokenizer.backend)
+        encoders.append(tokenizer.backend.encode_batch_fast)
+    llm.embed([huge] * 100, truncate_prompt_tokens=5)
+    reranker.score(huge, [huge], truncate_prompt_tokens=-1)
+    with pytest.raises(RequestError, match=r"has about \d+ or more tokens"):
+        llm.embed([huge] * 100)
+    with pytest.raises(RequestError, match="make only 0 tokens"):
+        llm.embed(" " * 3_000_000)
+    for encode in encoders:
+        assert max(sum(map(len, call.args[0])) for call in encode.call_args_list) < 400_000
 
 
 def test_an_embedding_model_scores_by_cosine(llm):

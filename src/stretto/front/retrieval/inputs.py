@@ -1,21 +1,18 @@
 """Turns texts, and pairs of texts, into inputs that fit the model, or refuses them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from tokenizers.normalizers import Lowercase
-
 from stretto.errors import RequestError
 from stretto.front.intake import Intake
 from stretto.front.prompts import RawPrompt
+from stretto.front.retrieval.beginnings import Beginning, BeginningReader
 from stretto.front.retrieval.frames import PairFrame, cut_keeping_end, share_room
-from stretto.text.tokenizer import well_formed
 
 TO_THE_LIMIT = -1  # as `truncate_prompt_tokens`
-_TOKENISED_AT_ONCE = 128  # the library's record of a token is many times as large as its id
+_COUNTED_CHARACTERS = 2**16  # the refusal of a text up to this long gives its exact length
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +35,7 @@ class InputReader:
 
     def __init__(self, intake: Intake, truncate_prompt_tokens: object) -> None:
         self._tokenizer = intake.codec.tokenizer
-        self._lowers_case = intake.codec.reading.lowers_case
+        self._codec = intake.codec
         self._info = intake.info
         self._truncate = truncate_prompt_tokens
 
@@ -49,18 +46,20 @@ class InputReader:
         conventions = self._tokenizer.conventions
         before, after = conventions.before, conventions.after
         length = self._cut_length(len(before) + len(after) + 1)
-        texts = [prefix + p.content for p in prompts if isinstance(p.content, str)]
-        tokenised, inputs = self._tokenise(texts), []
+        texts = (prefix + p.content for p in prompts if isinstance(p.content, str))
+        beginnings, inputs = self._read(texts, field), []
         for index, prompt in enumerate(prompts):
-            if not isinstance(prompt.content, str):
-                token_ids = prompt.content
-            elif prompt.add_special_tokens:
-                token_ids = [*before, *next(tokenised)[:most_each], *after]
+            if isinstance(prompt.content, str):
+                token_ids, is_whole = next(beginnings)
+                token_ids = token_ids[:most_each]
+                if prompt.add_special_tokens:
+                    token_ids = [*before, *token_ids, *after]
             else:
-                token_ids = next(tokenised)[:most_each]
+                token_ids, is_whole = prompt.content, True
             if length is not None:
                 token_ids = cut_keeping_end(token_ids, after, length)
-            self._check(token_ids, field, f"{field}[{index}]" if len(prompts) > 1 else field)
+            name = f"{field}[{index}]" if len(prompts) > 1 else field
+            self._check(token_ids, is_whole, field, name)
             inputs.append(Input(token_ids, None, prompt.cache_salt))
         return inputs
 
@@ -68,13 +67,14 @@ class InputReader:
         """`most_each` is the most tokens that are read of a document."""
         frame = PairFrame.of(self._tokenizer)
         length = self._cut_length(len(frame) + 2)
-        (asked,), inputs = self._tokenise([query]), []
-        for index, document in enumerate(self._tokenise(documents)):
+        (asked, asked_is_whole), inputs = next(self._read([query], "query")), []
+        for index, (document, is_whole) in enumerate(self._read(documents, "documents")):
             first, second = len(asked), min(len(document), most_each or len(document))
             if length is not None:
                 first, second = share_room(first, second, length - len(frame))
             token_ids, types = frame.around(asked[:first], document[:second])
-            self._check(token_ids, "documents", f"documents[{index}], with the query,")
+            name = f"documents[{index}], with the query,"
+            self._check(token_ids, is_whole and asked_is_whole, "documents", name)
             inputs.append(Input(token_ids, types))
         return inputs
 
@@ -86,27 +86,19 @@ class InputReader:
         why = f"or {TO_THE_LIMIT} for as many as this model takes"
         return whole_number("truncate_prompt_tokens", length, least, most, why)
 
-    def _tokenise(self, texts: Sequence[str]) -> Iterator[list[int]]:
-        for start in range(0, len(texts), _TOKENISED_AT_ONCE):
-            group = [well_formed(text) for text in texts[start : start + _TOKENISED_AT_ONCE]]
-            if self._lowers_case:
-                group = list(map(Lowercase().normalize_str, group))
-            yield from self._tokenise_group(group)
+    def _read(self, texts: Iterable[str], field: str) -> Iterator[Beginning]:
+        whole = _COUNTED_CHARACTERS if self._truncate is None else 0
+        return BeginningReader(self._codec, field, self._info.max_model_len, whole).read(texts)
 
-    def _tokenise_group(self, texts: list[str]) -> list[list[int]]:
-        if len(texts) > 1:
-            with suppress(Exception):  # one at a time, the error says which text is at fault
-                return [each.ids for each in self._tokenizer.backend.encode_batch_fast(texts)]
-        return [self._tokenizer.encode(text, add_special_tokens=False) for text in texts]
-
-    def _check(self, token_ids: list[int], field: str, name: str) -> None:
+    def _check(self, token_ids: list[int], is_whole: bool, field: str, name: str) -> None:
         size, most = self._info.vocab_size, self._info.max_model_len
         if not token_ids:
             raise RequestError(f"{name} is empty. Give at least one token.", field)
         if len(token_ids) > most:
+            count = len(token_ids) if is_whole else f"about {len(token_ids)} or more"
             raise RequestError(
                 f"This model's maximum context length is {most} tokens, but {name} has "
-                f"{len(token_ids)} tokens. Shorten it, or set truncate_prompt_tokens to "
+                f"{count} tokens. Shorten it, or set truncate_prompt_tokens to "
                 f"{TO_THE_LIMIT} to have it cut.",
                 field,
                 code="context_length_exceeded",

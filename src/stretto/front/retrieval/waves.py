@@ -1,4 +1,7 @@
-"""Runs a call's inputs on a shared engine a few at a time, so that other calls get their turns."""
+"""Runs a call's inputs on a shared engine a few at a time, so that other calls get their turns.
+
+Unlike the rounds of a `Series`, waves overlap, so the worker never waits for the front.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator

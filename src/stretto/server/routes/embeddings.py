@@ -11,8 +11,7 @@ from stretto.front.intake import Intake
 from stretto.front.prompts import RawPrompt
 from stretto.front.retrieval.jobs import Embedding, Vector
 from stretto.front.tasks import require_task
-from stretto.server.fields import read_body, receive_fields
-from stretto.server.retrieval import PoolingBody, Work, answer, check_size
+from stretto.server.retrieval import PoolingBody, Work, answer, check_size, receive_body
 from stretto.server.service import Service
 
 router = APIRouter()
@@ -27,22 +26,26 @@ class EmbeddingBody(PoolingBody, frozen=True, kw_only=True):
     prompt_name: str | None = None
     add_special_tokens: bool = True
     own_token_ids: bool = False
+    normalize: bool = False  # even if the model does not
 
 
 @router.post("/v1/embeddings")
 async def create_embeddings(request: Request) -> Response:
-    body = read_body(await receive_fields(request), EmbeddingBody)
+    body = await receive_body(request, EmbeddingBody)
     intake = Service.of(request).engine.intake
     return await answer(request, body, "embd", partial(_prepare, intake, body))
 
 
 def _prepare(intake: Intake, body: EmbeddingBody) -> Work:
     require_task(intake.info, "embed")
+    dimensions = body.dimensions
+    if body.normalize and dimensions is None:
+        dimensions = intake.info.pooled_width
     job = Embedding(
         intake,
         [RawPrompt(each, body.cache_salt, body.add_special_tokens) for each in _contents(body)],
         "input",
-        dimensions=body.dimensions,
+        dimensions=dimensions,
         truncate_prompt_tokens=body.truncate_prompt_tokens,
         prompt_name=body.prompt_name,
     )

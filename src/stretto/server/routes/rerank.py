@@ -10,8 +10,7 @@ from stretto.errors import RequestError
 from stretto.front.intake import Intake
 from stretto.front.retrieval.inputs import TO_THE_LIMIT
 from stretto.front.retrieval.jobs import Scoring, Vector
-from stretto.server.fields import read_body, receive_fields
-from stretto.server.retrieval import PoolingBody, Work, answer, check_size
+from stretto.server.retrieval import PoolingBody, Work, answer, check_size, receive_body
 from stretto.server.service import Service
 from stretto.server.unsupported import unsupported
 
@@ -37,7 +36,7 @@ class RerankBody(PoolingBody, frozen=True, kw_only=True):
 @router.post("/v1/rerank")
 @router.post("/v2/rerank")
 async def rerank(request: Request) -> Response:
-    body = read_body(await receive_fields(request), RerankBody)
+    body = await receive_body(request, RerankBody)
     if body.relevant_spans and body.relevant_spans.get("mode") != "disabled":
         raise unsupported("relevant_spans", body.relevant_spans, "a document is scored as a whole")
     intake = Service.of(request).engine.intake
