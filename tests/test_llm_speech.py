@@ -62,6 +62,13 @@ def test_eight_at_once_equal_each_alone():
     assert together._engine.stage.stats().steps < alone._engine.stage.stats().steps / 2
 
 
+@pytest.mark.slow
+def test_a_short_context_loses_no_speech():
+    speech = joined(book())
+    (result,) = transcribe(LLM(whisper_tiny(), quantize="q8", threads=1, max_model_len=128), speech)
+    assert len(words(result.text)) == pytest.approx(len(words(speech.text)), abs=3)
+
+
 def test_one_bad_recording_is_refused_before_any_is_computed(llm):
     steps = llm._engine.stage.stats().steps
     with pytest.raises(RequestError, match=r"audio\[1\] is not a sound file"):

@@ -9,8 +9,7 @@ from benchmarks.ct2 import peer
 from benchmarks.ct2.peer import LIBRARIES, Setting
 from benchmarks.environments import environment_python
 from benchmarks.models import Model
-from benchmarks.openvino.peer import without_network
-from benchmarks.processes import call
+from benchmarks.processes import call, without_network
 
 VERSION = "1.2.1"
 _NEEDS = (f"faster-whisper=={VERSION}", f"ctranslate2=={peer.VERSION}", "av<19")

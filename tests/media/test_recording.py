@@ -80,7 +80,7 @@ def test_every_kind_of_source_gives_the_same_samples(tmp_path):
     within.seek(5)
     os.mkfifo(tmp_path / "pipe")
     threading.Thread(target=(tmp_path / "pipe").write_bytes, args=[data], daemon=True).start()
-    for source in (tmp_path / "pipe", path, str(path), within, (values, 22050)):
+    for source in (tmp_path / "pipe", path, str(path), within, within, (values, 22050)):
         np.testing.assert_allclose(heard(source), heard(data), atol=1e-6)
     assert not within.closed
 
@@ -125,6 +125,11 @@ def test_a_file_that_is_cut_off_gives_what_it_holds(kind):
     assert_both_tones(samples, len(samples) / RATE)
 
 
+def closed_file():
+    with io.BytesIO() as file:
+        return file
+
+
 def damaged_flac():
     data = bytearray(FILES["FLAC"]())
     data[30000:34000] = bytes(4000)
@@ -147,6 +152,10 @@ def damaged_flac():
         (lambda: encoded(np.zeros(9), 1, "WAV"), "a rate of 1 "),
         (lambda: (np.array([np.inf]), RATE), "infinite"),
         (lambda: (tones(RATE).T, RATE), r"\[frames, channels\]"),
+        (lambda: (tones(RATE) * 32768, RATE), "divide them by 32768"),
+        (lambda: ([[0.1, 0.2], [0.3]], RATE), "cannot be read"),
+        (closed_file, "closed file"),
+        (lambda: "a\0.wav", "null"),
         (lambda: (tones(RATE), 0), "a rate of 0 "),
         (lambda: tones(RATE), r"\(samples, rate\)"),
         (lambda: "no such file.wav", "no such file.wav.*cannot be read"),

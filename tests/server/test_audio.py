@@ -82,7 +82,7 @@ def test_a_stream_joins_to_the_whole_text(whisper, long, validate, monkeypatch):
         "".join(event.delta for event in deltas) == done.text == post(whisper, long).json()["text"]
     )
     monkeypatch.setattr(delivery, "HEARTBEAT_S", 0.01)
-    assert ": keep-alive\n\n" in post(whisper, long, stream="True").text
+    assert ": keep-alive\n\n" in post(whisper, long, stream="1").text
 
 
 def test_a_prompt_guides_the_spelling(whisper):
@@ -95,7 +95,11 @@ def test_a_prompt_guides_the_spelling(whisper):
 
 def test_fields_that_ask_for_nothing_are_as_if_absent(whisper, short):
     idle = {"language": "", "prompt": "", "chunking_strategy": "auto", "top_p": "1.0", "other": "1"}
-    assert post(whisper, short, stream="false", **idle).json() == post(whisper, short).json()
+    idle |= {"stream": "0", "temperature": ".0", "use_beam_search": "False"}
+    plain = post(whisper, short).json()
+    assert (
+        post(whisper, short, **idle).json() == post(whisper, short, language="auto").json() == plain
+    )
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterator
-from typing import Protocol, Self
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol, Self, TypeVar
 
 from stretto.engine.request import Request, StepResult
 from stretto.errors import EngineError, RequestError, StrettoError
@@ -15,6 +16,11 @@ from stretto.params import RequestOutputKind
 from stretto.stages.stage import StageStats
 
 logger = logging.getLogger("stretto")
+
+_T = TypeVar("_T")
+
+# They start on demand. With asyncio's few, requests that wait for images would hold up the others.
+_PREPARING_THREADS = 128
 
 
 class StageLink(Protocol):
@@ -117,12 +123,16 @@ class AsyncEngine:
         self._stage = stage
         self._pause_timeout_s = pause_timeout_s
         self._submissions: set[Submission] = set()
+        self._threads = ThreadPoolExecutor(_PREPARING_THREADS, "stretto")
         self._drivers: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
         self._in_stage: dict[str, tuple[OpenRequest, Submission]] = {}
 
     def attach(self) -> None:
         """Starts following the stage on the running loop. Calling it again does no harm."""
         self._stage.listen(self._on_step, self._on_end)
+
+    async def on_thread(self, work: Callable[[], _T]) -> _T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
     async def submit(self, client_id: str, prepare: Callable[[], list[OpenRequest]]) -> Submission:
         """Queues all of the requests that `prepare` makes, or raises and queues none.
@@ -133,7 +143,7 @@ class AsyncEngine:
         submission = Submission(client_id, self._cancel)
         self._submissions.add(submission)
         try:
-            submission.requests = await asyncio.to_thread(prepare)
+            submission.requests = await self.on_thread(prepare)
             self._start(submission)
         except BaseException:
             self._cancel(submission)
@@ -190,7 +200,7 @@ class AsyncEngine:
         """It is never cancelled from outside, so `rounds` is not closed while a thread is in it."""
         try:
             while not series.cancelled:
-                requests = await asyncio.to_thread(lambda: next(rounds, None))
+                requests = await self.on_thread(lambda: next(rounds, None))
                 if requests is None:
                     return
                 series.requests = requests
@@ -250,7 +260,9 @@ class AsyncEngine:
                 submission.client_id,
                 self._pause_timeout_s,
             )
-            self._cancel(submission)
+            for each in self._named(submission.client_id):
+                if each.paused:  # they were paused together
+                    self._cancel(each)
 
     def _named(self, client_id: str) -> list[Submission]:
         return [each for each in self._submissions if each.client_id == client_id]

@@ -23,6 +23,7 @@ MAX_HOURS = 24
 _RATES = range(4_000, 768_001)
 _MOST_CHANNELS = 64  # of an array. More means that its axes are the other way round.
 _LOUDEST = 1e9  # far beyond any real sample, and its power still fits float32
+_LOUDEST_MEAN = 2  # single samples may pass 1, after a lossy codec or a mix
 _PIECE_FRAMES = 2**16
 _COPY_BYTES = 2**20
 
@@ -30,7 +31,7 @@ _COPY_BYTES = 2**20
 class Recording:
     """Takes a path, bytes, an open file or `(samples, rate)`, and reads no more than a header.
 
-    An open file is read from where it stands, and stays the caller's to close.
+    An open file is read from where it stands, and is left open there.
     """
 
     def __init__(self, source: Any, field: str) -> None:
@@ -88,6 +89,7 @@ class Recording:
             return
         with ExitStack() as stack:
             file = stack.enter_context(source.open("rb")) if isinstance(source, Path) else source
+            stack.callback(file.seek, self._start)
             nbytes = file.seek(0, io.SEEK_END) - self._start
             _check_bytes(nbytes)
             if nbytes <= 0:
@@ -110,10 +112,10 @@ class Recording:
             yield
         except SoundError as error:
             raise RequestError(f"{self._name} {error}", self._field) from error
-        except OSError as error:
+        except (OSError, ValueError) as error:  # such as a closed file, or rows of unlike lengths
+            cause = getattr(error, "strerror", None) or str(error).rstrip(".")
             raise RequestError(
-                f"{self._name} cannot be read ({error.strerror or error}). Check the file.",
-                self._field,
+                f"{self._name} cannot be read ({cause:.200}). Check it, and try again.", self._field
             ) from error
 
 
@@ -137,8 +139,14 @@ def _mix_down(piece: Piece) -> Samples:
     if values.dtype.kind != "f":
         half = 2.0 ** (8 * values.itemsize - 1)
         values = values / half - (values.dtype.kind == "u")
-    if not float(np.abs(values).max(initial=0)) < _LOUDEST:
+    sizes = np.abs(values)
+    if not (peak := float(sizes.max(initial=0))) < _LOUDEST:
         raise SoundError("holds samples that are NaN or infinite. Export it again.")
+    if peak > _LOUDEST_MEAN and sizes.mean() > _LOUDEST_MEAN:
+        raise SoundError(
+            f"has floats up to {peak:.0f}, where 1 is the loudest. If they came from int16, divide "
+            "them by 32768."
+        )
     channels = values.T.astype(np.float32, order="C")
     mono: Samples = channels.mean(axis=0)
     return mono

@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 from stretto.errors import EngineError, RequestError
 from stretto.front.async_engine import AsyncEngine, Submission
 from stretto.server.errors import HTTPError
+from stretto.server.hang_up import wait_for_hang_up
 from stretto.server.responses import JSONResponse
 
 HEARTBEAT_S = 5.0
@@ -104,8 +105,7 @@ class Delivery(Response):
             self._is_quiet = True
 
     async def _watch_for_hang_up(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await wait_for_hang_up(receive)
         self._submission.cancel()
 
     def _error(self) -> HTTPError | None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import signal
-from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 
 import uvicorn
@@ -13,8 +12,6 @@ from stretto.server.service import Service
 # Longer than clients and proxies keep an idle connection, so that none is closed as it is reused.
 _KEEP_ALIVE_S = 75
 _SHUTDOWN_S = 2
-# They start on demand. With asyncio's few, requests that wait for images would hold up the others.
-_PREPARING_THREADS = 128
 
 
 class HTTPServer(uvicorn.Server):
@@ -37,7 +34,6 @@ class HTTPServer(uvicorn.Server):
 
     async def main_loop(self) -> None:
         """Sleeps until a signal comes, where uvicorn's own looks ten times a second."""
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_PREPARING_THREADS))
         self._engine.attach()
         await self._stopping.wait()
         self._engine.shutdown()  # each open request gets an error, and so its connection ends

@@ -1,6 +1,5 @@
 """What the routes for embedding and reranking share: their limits, and how they are answered."""
 
-import asyncio
 from collections.abc import Callable, Sequence, Sized
 from typing import Annotated, Any, NamedTuple, TypeVar
 from urllib.parse import quote
@@ -95,6 +94,8 @@ async def answer(
 
     async def respond() -> Response:
         vectors = await pool_in_waves(engine, client_id, begin)
-        return end(vectors) if len(vectors) <= _FEW else await asyncio.to_thread(end, vectors)
+        return (
+            end(vectors) if len(vectors) <= _FEW else await engine.on_thread(lambda: end(vectors))
+        )
 
     return await unless_hung_up(request.receive, respond())

@@ -37,7 +37,7 @@ def noise(seconds):
     return np.resize([0.1, -0.1], round(seconds * RATE))
 
 
-def says(*parts, logprob=-0.1, no_speech=0.0, language="de"):
+def says(*parts, logprob=-0.1, no_speech=0.0, language="de", finish="stop"):
     """An answer, of texts and of timestamps in seconds."""
     return SimpleNamespace(**locals())
 
@@ -62,7 +62,8 @@ def run(intake, samples, answers, **options):
                     is_text = isinstance(part, str)
                     ids = tokenizer.encode(part, False) if is_text else [ZERO + round(part * 50)]
                     choice.token_ids += ids
-                choice.token_ids.append(END)
+                choice.token_ids += [END] if answer.finish == "stop" else []
+                choice.finish_reason = answer.finish
                 choice.scores = [TokenScore(t, answer.logprob, 1, [], []) for t in choice.token_ids]
         if any(request.record.request.timestamps for request in requests):
             left.pop(0)
@@ -111,6 +112,19 @@ def test_a_stretch_that_fills_the_window_is_kept_and_none_outlasts_the_recording
     answers = [says(0, " One"), says(0, " two.", 9, 9, " Made up.", 20)]
     result, _ = run(intake, noise(34.567), answers)
     assert timed(result) == [(0, " One", 30), (30, " two.", 34.567)]
+
+
+def test_no_speech_is_lost_when_the_tokens_run_out(intake):
+    unclosed, closed = says(0, " One", finish="length"), says(0, " Two.", 4, finish="length")
+    answers = [unclosed, unclosed, says(0, " One.", 5), closed, says(0, " Three.", 11)]
+    result, _ = run(intake, noise(20), answers)
+    assert timed(result) == [(0, " One.", 5), (5, " Two.", 9), (9, " Three.", 20)]
+
+
+def test_a_context_too_short_for_a_transcript_is_refused(intake):
+    info = SimpleNamespace(tasks=("transcribe",), max_model_len=32)
+    with pytest.raises(RequestError, match="max-model-len to at least 128"):
+        Reader(SimpleNamespace(codec=intake.codec, info=info), SpeechOptions())
 
 
 def test_silence_is_passed_over_without_the_model(intake):

@@ -72,7 +72,7 @@ class Dialect:
 
     def language(self, given: str | None) -> str | None:
         """Its code, or `None` if it must be detected."""
-        if not given:
+        if not given or given.lower() == "auto":
             return None if self.language_ids else "en"
         known = self.language_ids or ["en"]
         if (code := language_code(given)) not in known:

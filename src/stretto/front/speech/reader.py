@@ -1,7 +1,6 @@
 """Has the model read one window of sound, at rising temperatures until the text can be trusted."""
 
 import math
-import time
 import uuid
 import zlib
 from collections.abc import Generator
@@ -11,14 +10,15 @@ from typing import TypeVar
 from stretto.engine.request import AdapterSource, Request
 from stretto.errors import EngineError, RequestError
 from stretto.front.intake import Intake
+from stretto.front.internal import GREEDY, open_internal
 from stretto.front.open_request import OpenRequest
-from stretto.front.record import ChoiceRecord, RequestRecord
+from stretto.front.record import RequestRecord
 from stretto.front.speech.dialect import Dialect
 from stretto.front.speech.options import SpeechOptions
 from stretto.media.log_mel import Samples, log_mel
 from stretto.models.encoder import EncoderInput
 from stretto.models.whisper import FRAMES_PER_POSITION
-from stretto.params import RequestOutputKind, SamplingParams
+from stretto.params import SamplingParams
 
 _T = TypeVar("_T")
 Asking = Generator[list[OpenRequest], None, _T]  # it goes on once those requests have ended
@@ -34,16 +34,7 @@ _FEW_TOKENS = 10
 _FEW_LEAST_LOGPROB = -0.6
 _FEW_NO_SPEECH = 0.4
 
-_LEAST_CONTEXT = 16
-_GREEDY = SamplingParams(
-    temperature=0,
-    top_k=0,
-    top_p=1,
-    min_p=0,
-    repetition_penalty=1,
-    seed=0,
-    output_kind=RequestOutputKind.FINAL_ONLY,
-)
+_LEAST_CONTEXT = 128
 
 
 @dataclass(frozen=True)
@@ -51,6 +42,7 @@ class Reading:
     """One try at a window."""
 
     token_ids: list[int]  # without the end token
+    is_cut_short: bool  # by the limit on tokens
     language: str
     temperature: float
     avg_logprob: float
@@ -88,7 +80,8 @@ class Reader:
         self._context_length = context = intake.info.max_model_len
         if context < _LEAST_CONTEXT:
             raise RequestError(
-                f"A context of {context} tokens cannot hold a transcript. Raise --max-model-len.",
+                f"A context of {context} tokens cannot hold a transcript. Raise --max-model-len "
+                f"to at least {_LEAST_CONTEXT}.",
                 code="context_length_exceeded",
             )
         self._context = dialect.context(options.prompt, context // 2)
@@ -104,7 +97,7 @@ class Reader:
         window = EncoderInput.of(log_mel(samples, frames, dialect.mels), dialect.positions)
         language = language or (yield from self._detect_language(window))
         prompt = self._context + dialect.opening(language, options.task)
-        params = replace(_GREEDY, max_tokens=0, prompt_logprobs=0)
+        params = replace(GREEDY, max_tokens=0, prompt_logprobs=0)
         probe = self._request(window, [dialect.start_id, dialect.no_speech_id], params)
         readings: list[Reading] = []
         for temperature in (options.temperature,) if options.temperature else _TEMPERATURES:
@@ -121,7 +114,7 @@ class Reader:
 
     def _detect_language(self, window: EncoderInput) -> Asking[str]:
         codes = {token_id: code for code, token_id in self.dialect.language_ids.items()}
-        params = replace(_GREEDY, max_tokens=1, allowed_token_ids=list(codes))
+        params = replace(GREEDY, max_tokens=1, allowed_token_ids=list(codes))
         request = self._request(window, [self.dialect.start_id], params)
         yield from _ask([request])
         return codes[request.record.choices[0].token_ids[0]]
@@ -130,7 +123,7 @@ class Reader:
         self, window: EncoderInput, prompt: list[int], temperature: float, seed: int
     ) -> OpenRequest:
         params = replace(
-            _GREEDY,
+            GREEDY,
             temperature=temperature,
             seed=seed,
             max_tokens=min(self._context_length // 2, self._context_length - len(prompt)),
@@ -146,6 +139,7 @@ class Reader:
         assert probe.prompt_scores is not None
         return Reading(
             token_ids,
+            choice.finish_reason == "length",
             language,
             attempt.request.params.temperature or 0.0,
             sum(score.logprob for score in choice.scores) / len(choice.scores),
@@ -166,15 +160,7 @@ class Reader:
             media=[window],
             timestamps=self.dialect.rules if timed else None,
         )
-        record = RequestRecord(
-            request=request,
-            client_id=request.request_id,
-            prompt=None,
-            continues_prompt=False,
-            arrived_at_s=time.monotonic(),
-            choices=[ChoiceRecord()],
-        )
-        return OpenRequest(record, self._codec)
+        return open_internal(request, self._codec)
 
 
 def _ask(requests: list[OpenRequest]) -> Asking[None]:

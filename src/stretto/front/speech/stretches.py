@@ -24,6 +24,8 @@ _PAUSE_DECIBELS = 15  # below the window's level
 _MOST_READ_AGAIN = 8 * RATE  # to begin at a pause
 _DECIBELS_A_SECOND = 30  # by which a pause must be quieter, for being further off
 
+_SHORTEST = RATE  # of a window that is halved. More tokens than fit in that are not speech.
+
 
 class Stretch(NamedTuple):
     """Its times count samples from the window's start."""
@@ -43,7 +45,7 @@ def leading_silence(window: Samples) -> int:
 
 
 def cut(
-    token_ids: list[int], first_id: int, window: Samples, is_last: bool
+    token_ids: list[int], first_id: int, window: Samples, *, is_last: bool, is_cut_short: bool
 ) -> tuple[list[Stretch], int]:
     """Returns the stretches to keep, and how many of the window's samples are done with.
 
@@ -54,15 +56,24 @@ def cut(
     *stretches, rest = _split(token_ids, first_id, length)
     if not stretches:  # another window would begin at the same place, and do no better
         return [rest] if rest.token_ids else [], length
-    if not (is_last or rest.token_ids) and len(stretches) > 1 and stretches[-1].end > length - _GAP:
-        rest = stretches.pop()  # the window's end closed it, perhaps inside a word
+    goes_on = is_cut_short or bool(rest.token_ids)
+    if not (is_last or goes_on) and len(stretches) > 1 and stretches[-1].end > length - _GAP:
+        stretches.pop()  # the window's end closed it, perhaps inside a word
+        goes_on = True
     stretches = [stretch for stretch in stretches if stretch.start < length]
-    if not stretches or stretches[-1].end == length or (is_last and not rest.token_ids):
+    if not stretches or stretches[-1].end == length or (is_last and not goes_on):
         return stretches, length
-    if not rest.token_ids:  # a word may have just begun, too late to be noticed
+    if not goes_on:  # a word may have just begun, too late to be noticed
         return stretches, _quietest_near(window, length, stretches[-1].end, _GAP)
     index, seam = _best_seam(stretches, window)
     return [*stretches[:index], stretches[index]._replace(end=seam)], seam
+
+
+def shorter(token_ids: list[int], first_id: int, window: Samples) -> Samples | None:
+    """For tokens that ran out: the first half of the window, if they closed no stretch in it."""
+    if len(window) < 2 * _SHORTEST or len(_split(token_ids, first_id, len(window))) > 1:
+        return None
+    return window[: _quietest_near(window, len(window) // 2 // TICK * TICK, 0, _PAUSE)]
 
 
 def _split(token_ids: list[int], first_id: int, length: int) -> list[Stretch]:

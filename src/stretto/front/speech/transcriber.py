@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from stretto.front.rounds import Rounds
-from stretto.front.speech.reader import Reader, Reading
-from stretto.front.speech.stretches import TICK, cut, leading_silence
+from stretto.front.speech.reader import Asking, Reader, Reading
+from stretto.front.speech.stretches import TICK, Stretch, cut, leading_silence, shorter
 from stretto.media.log_mel import HOP, RATE, Samples
 from stretto.media.recording import Recording
 from stretto.outputs import Transcription, TranscriptionSegment
@@ -44,8 +44,7 @@ class Transcriber:
                 if used := leading_silence(window):
                     yield []
                 else:
-                    reading = yield from self._reader.read(window, self._position, self._language)
-                    used = self._keep(reading, window, is_last) if reading else len(window)
+                    used = yield from self._read(window, is_last)
                 held = held[used:]
                 self._position += used
 
@@ -57,10 +56,22 @@ class Transcriber:
             segments=[segment for passage in self.passages for segment in passage.segments],
         )
 
-    def _keep(self, reading: Reading, window: Samples, is_last: bool) -> int:
+    def _read(self, window: Samples, is_last: bool) -> Asking[int]:
         """Returns how many of the window's samples are done with."""
+        reading = yield from self._reader.read(window, self._position, self._language)
+        if reading is None:
+            return len(window)
+        token_ids, first_id = reading.token_ids, self._reader.dialect.rules.first_id
+        if reading.is_cut_short and (part := shorter(token_ids, first_id, window)) is not None:
+            return (yield from self._read(part, is_last=False))
+        stretches, used = cut(
+            token_ids, first_id, window, is_last=is_last, is_cut_short=reading.is_cut_short
+        )
+        self._keep(reading, stretches)
+        return used
+
+    def _keep(self, reading: Reading, stretches: list[Stretch]) -> None:
         dialect = self._reader.dialect
-        stretches, used = cut(reading.token_ids, dialect.rules.first_id, window, is_last)
         segments = [
             TranscriptionSegment(
                 start=(self._position + start) / RATE,
@@ -80,7 +91,6 @@ class Transcriber:
             text = text if self.passages else text.lstrip()
             self.passages.append(Passage(self._position // HOP, segments, text))
             self._language = reading.language
-        return used
 
 
 def _fill(held: Samples, pieces: Iterator[Samples], size: int) -> Samples:

@@ -1,6 +1,5 @@
 """/v1/audio/transcriptions and /v1/audio/translations."""
 
-import asyncio
 from contextlib import suppress
 from typing import IO, Literal, cast, get_args
 
@@ -27,6 +26,8 @@ router = APIRouter()
 
 _OPENAI_MODEL = "whisper-1"  # many clients can send no other name
 _TEXT_FIELDS = ("model", "language", "prompt", "cache_salt", "request_id")
+_FLAG_FIELDS = ("stream", "use_beam_search")
+_FLAGS = {"true": True, "1": True, "false": False, "0": False}
 _NO_SPEAKERS = "speakers are not told apart"
 _ONLY_TEMPERATURE = "a transcript is sampled by temperature alone"
 # OpenAI's and vLLM's fields. name: (why it is refused, the values that ask for nothing)
@@ -100,7 +101,7 @@ async def _answer(request: Request, task: str, prefix: str) -> Response:
             reader = Reader(intake, options, model.source(intake.adapters))
             return Transcriber(reader, Recording(file, "file"))
 
-        transcriber = await asyncio.to_thread(prepare)
+        transcriber = await engine.on_thread(prepare)
     except Exception:
         await form.close()
         raise
@@ -118,16 +119,26 @@ def _read_fields(form: FormData) -> Fields:
     """A form has only text. It names a list's items `name[]`, and an object's `name[member]`."""
     fields: Fields = {}
     for key, text in form.multi_items():
-        if not isinstance(text, str) or text in ("", "null"):
+        if not isinstance(text, str) or text in ("", "null", "[]"):
             continue
-        name, value = key.partition("[")[0], text
-        if name not in _TEXT_FIELDS:
-            with suppress(msgspec.DecodeError, RecursionError):
-                value = msgspec.json.decode(text.lower())
+        name = key.partition("[")[0]
+        value = _read_value(name, text)
         if name in _UNSUPPORTED and value not in _UNSUPPORTED[name][1]:
             raise unsupported(name, value, _UNSUPPORTED[name][0])
         fields[name] = value
     return fields
+
+
+def _read_value(name: str, text: str) -> object:
+    """Text that is not of the field's type stays text, to be refused by name."""
+    if name in _TEXT_FIELDS:
+        return text
+    if name in _FLAG_FIELDS:
+        return _FLAGS.get(text.lower(), text)
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(text)
+    return text.lower()
 
 
 def _read_format(body: AudioBody) -> Format:
