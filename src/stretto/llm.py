@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from functools import partial
+from numbers import Number
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeGuard, TypeVar, cast
 
@@ -191,12 +192,12 @@ class LLM(_Configured):
         seed: int | None = None,
         lora_request: _Adapter = None,
     ) -> list[Transcription]:
-        """Takes a path, a file's bytes, an open file or `(samples, rate)`, or a list of those."""
+        """Takes a path, a file's bytes, an open file or `(samples, rate)`, or several of those."""
         from stretto.front.speech.local import transcribe
 
         return transcribe(
             self._engine,
-            audio if isinstance(audio, list) else [audio],
+            [audio] if _is_one_recording(audio) else list(audio),
             language=language,
             task=task,
             prompt=prompt,
@@ -376,6 +377,13 @@ def _paths(given: Any) -> Any:
 
 def _is_batch(prompts: object) -> TypeGuard[Iterable[Prompt]]:
     return isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping)
+
+
+def _is_one_recording(audio: object) -> bool:
+    if isinstance(audio, tuple):
+        return len(audio) == 2 and isinstance(audio[1], Number)
+    is_sound = isinstance(audio, bytes | bytearray | memoryview) or hasattr(audio, "__array__")
+    return is_sound or hasattr(audio, "read") or not _is_batch(audio)
 
 
 def _one_each(name: str, value: _T | Sequence[_T], count: int) -> Sequence[_T]:

@@ -109,3 +109,14 @@ def test_a_hit_inside_an_atomic_picture_rounds_down_to_its_start(vision, cached)
         sim.drain()
     finish(sim)
     assert (sim.answers["b", 0].last.cached_tokens, sim.encodings) == (cached, 1)
+
+
+def test_text_that_comes_later_takes_turns_with_a_pictures_encoding():
+    sim = Simulation(budget=10, vision=VISION)
+    sim.add("cat", [1] * 55, media=[CAT])
+    sim.add("dog", [2] * 110, media=[DOG])
+    assert sim.step() == [("cat", -4, -3)]
+    sim.add("text", [3] * 30, max_tokens=1)
+    names = [name for _ in range(6) for name, _, _ in sim.step()]
+    assert names == ["text", "cat"] * 3
+    finish(sim)

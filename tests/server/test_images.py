@@ -1,13 +1,15 @@
 """Images in chats, sent with the openai client."""
 
 import http.client
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
+from stretto.config import EngineConfig
 from stretto.server.fields import MOST_BODY_BYTES
-from tests.server.harness import CHAT, COMPLETIONS, MODEL, serving, wait_for
+from tests.server.harness import CHAT, COMPLETIONS, MODEL, serving, serving_on_a_thread, wait_for
 from tests.support.image_chats import (
     build_chat_model,
     reference_answer,
@@ -102,6 +104,23 @@ def test_requests_that_wait_for_their_images_hold_up_no_other(seeing, host):
         assert not any(each.done() for each in held)
         host.release.set()
         assert all(each.result().choices for each in held)
+
+
+def test_after_a_hang_up_no_more_images_are_fetched(folder):
+    with image_host() as host:
+        config = EngineConfig(str(folder), threads=1, allow_media_host=[host.host])
+        parts = [image_part(f"{host.url}/{name}") for name in ("held", "second")]
+        with serving_on_a_thread(config) as server:
+            connection = http.client.HTTPConnection(*server.address)
+            body = {"messages": [message(*parts)], "request_id": "gone"}
+            connection.request("POST", CHAT, json.dumps(body))
+            wait_for(lambda: host.asked)
+            assert server.engine.status("chatcmpl-gone") == "queued"
+            connection.close()
+            wait_for(lambda: server.engine.status("chatcmpl-gone") is None)
+            host.release.set()
+            assert ask(server, message(image_part(f"{host.url}/later"))).choices
+        assert host.asked == ["/held", "/later"]
 
 
 @pytest.mark.parametrize(

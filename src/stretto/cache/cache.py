@@ -71,10 +71,11 @@ class Cache:
         if adapter:
             claims.append(AdapterClaim(adapter, self.ledger))
         atomic = [s.positions for s in sources if self._encoder and self._encoder.atomic_tokens]
-        if not self.pools:  # with no state, nothing could go on from a cut
-            atomic = [range(len(token_ids))]
         tables = [claim.table for claim in groups]
-        return Holding(chain, claims, tables, saves, adapter, spliced, atomic)
+        holding = Holding(chain, claims, tables, saves, adapter, spliced, atomic)
+        if holding.is_stateless:
+            holding.atomic = [range(len(token_ids))]
+        return holding
 
     def bytes_for(self, tokens: int) -> int:
         """The most that a sequence of this length needs, be it encoder's input or its own."""

@@ -48,6 +48,11 @@ class Holding:
     jobs: dict[bytes, Job] = field(default_factory=dict)  # by name, until their last piece lands
     pieces: deque[Piece] = field(default_factory=deque)  # not yet planned; they precede any token
 
+    @property
+    def is_stateless(self) -> bool:
+        """Nothing could go on from a cut, so its prompt is read whole."""
+        return not self.tables
+
     def atomic_around(self, position: int) -> range | None:
         """The atomic positions that a step would cut by ending here."""
         return next((each for each in self.atomic if each.start < position < each.stop), None)

@@ -7,6 +7,7 @@ from stretto.engine.sequence import Sequence
 
 # For one step, the priority of the most urgent prompt that waits for a sequence's prefix.
 Lent = dict[Sequence, int]
+_LOOK_AHEAD = 32  # past those who wait for the encoder, for one who does not need it
 
 
 class Admission:
@@ -26,19 +27,27 @@ class Admission:
         return True
 
     def admit(self, budget: int) -> Lent:
-        """Starts waiting sequences in order, for as long as this step has tokens for them."""
+        """Starts waiting sequences in order, for as long as this step has tokens for them.
+
+        A picture may take the encoder many seconds, so its work holds back only others' encoding.
+        """
         cache, running, waiting = self._cache, self._roster.running, self._roster.waiting
         lent: Lent = {}
         held_back = 0
         while held_back < len(waiting):  # the live list, which whoever gives way joins in its place
             sequence = waiting[held_back]
             priority = sequence.request.priority
-            if sum(s.gap for s in running if urgency(s, lent) <= priority) >= budget:
+            before = [(s.gap, s.holding.pieces) for s in running if urgency(s, lent) <= priority]
+            is_full = sum(gap for gap, _ in before) >= budget
+            reading = sum(gap for gap, pieces in before if not pieces)
+            if is_full and (reading >= budget or held_back >= _LOOK_AHEAD):
                 break
             holding, limit = sequence.holding, sequence.skippable
             cached, tokens = cache.cached_tokens(holding, limit), self._policy.horizon(sequence)
             ahead = (s for s in running if cache.wait_for(s.holding, holding, cached, limit))
-            if leader := next(ahead, None):
+            if is_full and holding.unencoded(cached):
+                held_back += 1
+            elif leader := next(ahead, None):
                 lent[leader] = min(priority, urgency(leader, lent))
                 held_back += 1
             elif len(running) < self._max_running and cache.admit(holding, cached, tokens):

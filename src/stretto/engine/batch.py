@@ -39,7 +39,14 @@ def describe(
         lengths.append(sequence.cross_tokens)
         adapters.append(adapter_of(sequence))
     return Batch(
-        *(token_ids, starts, counts, tables, lengths, saves, adapters, wanted),
+        token_ids=token_ids,
+        starts=starts,
+        counts=counts,
+        tables=tables,
+        encoder_lengths=lengths,
+        saves=saves,
+        adapters=adapters,
+        wanted=wanted,
         axes=_axes(spans, len(token_ids)),
         spliced=spliced,
         atomic=atomic,

@@ -38,8 +38,9 @@ class Request:
     # An encoder-decoder model's input. The prompt is then the decoder's own start.
     encoder_token_ids: list[int] = field(default_factory=list)
     media: list[EncoderInput] = field(default_factory=list)  # in the order of their positions
-    # An int32 array of each prompt token's place on several axes, which must follow from the tokens
-    # and the media. The output goes on from the largest, on all axes alike.
+    # An int32 array of each prompt token's place on several axes, such as a picture's rows and
+    # columns, or BERT's two segments. Where state is cached, it must follow from the tokens and
+    # the media. The output goes on from the largest, on all axes alike.
     axes: Any = None
     timestamps: TimestampRules | None = None
     pools: bool = False  # it asks for no tokens, but for the pooler's vector of its prompt

@@ -137,6 +137,6 @@ class Runner:
 def _wanted_rows(span: Span) -> int:
     """How many of its last positions the head or the pooler may need."""
     sequence = span.sequence
-    if sequence.prompt_scores is not None or not sequence.holding.tables:
+    if sequence.prompt_scores is not None or sequence.holding.is_stateless:
         return span.end - span.start
     return int(span.samples or (sequence.request.pools and span.end == sequence.final_length))

@@ -29,6 +29,7 @@ class Scheduler:
             self.roster, cache, policy, min(max_running, budget.most_tokens)
         )
         self._arrivals = count()
+        self._encoder_ran = False  # in the last plan, so that it is other prompts' turn
 
     def add(self, request: Request, adapter: CachedAdapter | None = None) -> None:
         for choice in range(request.params.n):
@@ -57,7 +58,12 @@ class Scheduler:
         lent = admission.admit(self._tokens()) if self.roster.waiting and not stalled else {}
         budget = self._tokens()  # a prompt that has just started may be deep in a cached prefix
         plan: Plan = []
-        for sequence in sorted(running, key=lambda s: (s.status is not _DECODE, urgency(s, lent))):
+
+        def turn(s: Sequence) -> tuple[bool, int, bool]:
+            gives_way = self._encoder_ran and bool(s.holding.pieces)
+            return s.status is not _DECODE, urgency(s, lent), gives_way
+
+        for sequence in sorted(running, key=turn):
             tokens = min(sequence.gap, budget)
             if tokens <= 0 or sequence in stalled:
                 continue
@@ -66,6 +72,7 @@ class Scheduler:
             if work <= budget or all(s.end == s.start + 1 and not s.pieces for s in plan):
                 plan.append(self._put_in_flight(sequence, pieces, end))
                 budget -= work
+        self._encoder_ran = any(span.pieces for span in plan)
         return plan
 
     def land(self, plan: Plan, outcomes: Outcomes) -> list[Update]:

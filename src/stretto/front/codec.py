@@ -93,7 +93,7 @@ class Codec:
         raise RequestError(f"This model cannot take the images in {field}. {why}", field)
 
     def _encode_chat(self, chat: ChatPrompt) -> EncodedPrompt:
-        album = Album(self.vision) if self.vision else None
+        album = Album(self.vision, chat.abandoned) if self.vision else None
         text, token_ids = self.template.encode(
             chat.messages,
             add_generation_prompt=chat.add_generation_prompt,

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from threading import Event
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 from stretto.errors import RequestError
@@ -46,6 +47,7 @@ class ChatPrompt:
     add_generation_prompt: bool = True
     continue_final_message: bool = False  # overrides `add_generation_prompt`
     chat_template_kwargs: Mapping[str, Any] | None = None
+    abandoned: Event | None = None  # once it is set, no more of its images are fetched or decoded
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """Puts images into prompts: binds them to markers, and makes room for their tokens."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from threading import Event
 from typing import TYPE_CHECKING, Any
 
 from stretto.errors import ModelError, RequestError
@@ -68,8 +69,9 @@ class Vision:
 class Album:
     """One prompt's images. They are decoded last, so that a refused prompt costs little."""
 
-    def __init__(self, vision: Vision) -> None:
+    def __init__(self, vision: Vision, abandoned: Event | None = None) -> None:
         self._vision = vision
+        self._abandoned = abandoned
         self._pictures: list[Picture] = []
         self._layouts: list[Layout] = []
         self._starts: list[int] = []  # of each of the encoder's inputs
@@ -80,7 +82,7 @@ class Album:
         if parts:
             from stretto.media.images.picture import open_pictures
 
-            self._pictures = open_pictures(parts, self._vision.access)
+            self._pictures = list(self._while_wanted(open_pictures(parts, self._vision.access)))
         layout = self._vision.family.layout
         self._layouts = [layout(*picture.size, picture.part.detail) for picture in self._pictures]
         return [layout.text for layout in self._layouts]
@@ -108,13 +110,19 @@ class Album:
 
     def media(self, length: int, cache_salt: str | None) -> tuple[list[EncoderInput], Any]:
         """A `Request`'s media and axes, for a prompt of this length."""
-        preparer = self._vision.preparer
-        inputs = [each for p in self._pictures for each in preparer.inputs(p, cache_salt)]
+        preparer, pictures = self._vision.preparer, self._while_wanted(self._pictures)
+        inputs = [each for p in pictures for each in preparer.inputs(p, cache_salt)]
         media = [
             dataclasses.replace(source, start=start)
             for source, start in zip(inputs, self._starts, strict=True)
         ]
         return media, self._vision.family.axes(length, media) if media else None
+
+    def _while_wanted(self, pictures: Iterable["Picture"]) -> Iterator["Picture"]:
+        for picture in pictures:
+            if self._abandoned and self._abandoned.is_set():
+                raise RequestError("The request was cancelled.", code="request_cancelled")
+            yield picture
 
 
 def _read_parts(images: Sequence[object]) -> list[ImagePart]:

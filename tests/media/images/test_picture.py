@@ -172,7 +172,7 @@ def test_too_many_pixels_are_refused_from_the_header(no_decoding, size):
 
 def test_the_limits_of_a_request_are_checked_from_the_headers(no_decoding, monkeypatch):
     def open_all(data, count):
-        return open_pictures([ImagePart(data, f"image {i}") for i in range(count)], Access())
+        return list(open_pictures([ImagePart(data, f"image {i}") for i in range(count)], Access()))
 
     photo = png_claiming(8064, 6048)
     assert [picture.size for picture in open_all(photo, 40)] == [(8064, 6048)] * 40

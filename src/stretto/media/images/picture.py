@@ -66,8 +66,8 @@ class Picture:
             return image if turn is None else image.transpose(turn)
 
 
-def open_pictures(parts: Sequence[ImagePart], access: Access) -> list[Picture]:
-    """Reads or fetches one request's images, and checks them against the limits."""
+def open_pictures(parts: Sequence[ImagePart], access: Access) -> Iterator[Picture]:
+    """Reads or fetches one request's images in turn, and checks them against the limits."""
     if len(parts) > limits.MOST_IMAGES:
         raise RequestError(
             f"The request has {len(parts)} images, but the limit is {limits.MOST_IMAGES}. "
@@ -75,14 +75,13 @@ def open_pictures(parts: Sequence[ImagePart], access: Access) -> list[Picture]:
             parts[0].field,
         )
     deadline_s = monotonic() + limits.MOST_DOWNLOAD_S
-    pictures = []
     file_bytes = pixels = 0
     for part in parts:
-        pictures.append(picture := _open_picture(part, access, deadline_s))
+        picture = _open_picture(part, access, deadline_s)
         file_bytes += picture.file_bytes
         pixels += picture.size[0] * picture.size[1]
         limits.check_totals(part, file_bytes, pixels)
-    return pictures
+        yield picture
 
 
 def _open_picture(part: ImagePart, access: Access, deadline_s: float) -> Picture:

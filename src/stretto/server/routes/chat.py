@@ -1,5 +1,6 @@
 """/v1/chat/completions."""
 
+from threading import Event
 from typing import Annotated, Any
 
 import msgspec
@@ -12,6 +13,7 @@ from stretto.front.prompts import ChatPrompt
 from stretto.params import MAX_LOGPROBS, SamplingParams
 from stretto.server.delivery import Delivery
 from stretto.server.fields import Fields, GenerationBody, read_body, read_params, receive_fields
+from stretto.server.hang_up import unless_hung_up
 from stretto.server.logprobs import chat_logprobs, prompt_logprobs
 from stretto.server.reply import OpenAIReply, reply_id
 from stretto.server.service import Service
@@ -36,12 +38,14 @@ async def create_chat_completion(request: Request) -> Response:
     body = read_body(fields, ChatBody)
     engine, model = service.engine, service.model(body.model)
     params = _read_params(fields, body)
+    abandoned = Event()
     chat = ChatPrompt(
         body.messages,
         cache_salt=body.cache_salt,
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
         chat_template_kwargs=body.chat_template_kwargs,
+        abandoned=abandoned,
     )
     client_id = reply_id("chatcmpl", request, body)
 
@@ -49,7 +53,10 @@ async def create_chat_completion(request: Request) -> Response:
         adapter = model.source(engine.intake.adapters)
         return [engine.intake.open(client_id, chat, params, body.priority, adapter)]
 
-    submission = await engine.submit(client_id, prepare)
+    try:
+        submission = await unless_hung_up(request.receive, engine.submit(client_id, prepare))
+    finally:
+        abandoned.set()  # in case `prepare` is still at work
     reply = ChatReply(engine, submission, model.name, body)
     return Delivery(engine, submission, reply, body.stream)
 
