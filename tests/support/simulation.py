@@ -22,7 +22,7 @@ from stretto.engine.policies import POLICIES
 from stretto.engine.request import AdapterSource, Request, TokenScore, Update
 from stretto.engine.scheduler import Scheduler
 from stretto.engine.sequence import Sequence
-from stretto.models.encoder import EncoderInput
+from stretto.models.encoder import EncoderInput, EncoderPass
 from tests.support.requests import Answer, Answers, make_request
 from tests.support.simulated_store import CROSS, FULL, SLOT, WINDOW, SimulatedStore
 
@@ -43,7 +43,7 @@ ATOMIC_TOKENS = 40
 class SimulatedEncoder(NamedTuple):
     result_width: float = 0  # as a sixteenth of a byte a token, pictures weigh as blocks do
     atomic_tokens: int = 0
-    passes = range(PIECES)
+    passes = (EncoderPass(lambda ops: None),) * PIECES
 
     def cost(self, source: EncoderInput) -> int:
         return source.tokens

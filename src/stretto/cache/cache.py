@@ -193,9 +193,12 @@ class Cache:
 
     def _cut(self, job: Job) -> list[Piece]:
         assert self._encoder is not None
-        count = len(self._encoder.passes)
-        work = max(1, -(-self._encoder.cost(job.source) // count))
-        return [Piece(job, number, number == count - 1, work) for number in range(count)]
+        shares = [each.share for each in self._encoder.passes]
+        cost, whole = self._encoder.cost(job.source), sum(shares)
+        return [
+            Piece(job, number, number == len(shares) - 1, max(1, int(-(-cost * share // whole))))
+            for number, share in enumerate(shares)
+        ]
 
     def _mark_parting(self, chain: Chain) -> None:
         """On arrival, since the other prompt may be past that place when this one's turn comes."""

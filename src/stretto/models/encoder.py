@@ -50,6 +50,9 @@ class EncoderInput:
 class EncoderPass(NamedTuple):
     function: Callable[..., Any]  # of `(ops, *inputs)`
     input_widths: Sequence[int] = ()
+    # Its work beside that of the others. A light pass that was charged in full would make the
+    # machine seem fast, and the next step long.
+    share: float = 1
 
 
 class Feed(NamedTuple):

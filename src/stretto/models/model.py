@@ -140,7 +140,7 @@ class Passes(NamedTuple):
 def compile_model(model: Model, backend: Backend, stores: Sequence[BlockStore]) -> Passes:
     encoder = model.encoder.passes if model.encoder else ()
     return Passes(
-        [backend.compile(function, widths, stores) for function, widths in encoder],
+        [backend.compile(each.function, each.input_widths, stores) for each in encoder],
         backend.compile(model.decoder, stores=stores),
         backend.compile(model.head, [model.width]) if model.task else None,
     )

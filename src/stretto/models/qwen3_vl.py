@@ -17,6 +17,7 @@ from stretto.models.qwen import read_qwen3
 from stretto.models.settings import Settings
 from stretto.models.tower import (
     CHANNELS,
+    LIGHT,
     AttentionBlock,
     Block,
     MLPBlock,
@@ -153,11 +154,13 @@ class Qwen3VLTower(Encoder):
                 name = f"{_ROOT}.deepstack_merger_list.{config.taps.index(index)}"
                 blocks.append(Merger(config, weights, name, normalises=True))
         self.norm = weights.layer_norm(f"{_ROOT}.merger.norm", c.width, c.norm_eps)
-        blocks += [self.end, Merger(config, weights, f"{_ROOT}.merger", normalises=False)]
+        merger = Merger(config, weights, f"{_ROOT}.merger", normalises=False)
         self.first, *rest = blocks
         self.passes = [
             EncoderPass(self.begin, [c.patch_width, c.width]),
             *(EncoderPass(b, [c.merged_width if isinstance(b, Merger) else c.width]) for b in rest),
+            EncoderPass(self.end, [c.width], LIGHT),
+            EncoderPass(merger, [c.merged_width]),
         ]
 
     def cost(self, source: EncoderInput) -> int:
@@ -178,8 +181,8 @@ class Qwen3VLTower(Encoder):
             [squares(source.pixels(), c.patch), self._positions(rows, columns)], axes=axes
         )
         merged = []
-        for block, _ in self.passes[1:]:
-            if isinstance(block, Merger):
+        for each in self.passes[1:]:
+            if isinstance(each.function, Merger):
                 merged.append((yield Feed([fold_rows(hidden, tokens)])))
             else:
                 hidden = yield Feed([hidden], axes=axes)

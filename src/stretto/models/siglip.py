@@ -11,6 +11,7 @@ from stretto.models.model import Weights
 from stretto.models.settings import Settings
 from stretto.models.tower import (
     CHANNELS,
+    LIGHT,
     AttentionBlock,
     Block,
     MLPBlock,
@@ -101,7 +102,7 @@ class Siglip(Encoder):
         self.passes = [
             EncoderPass(self.begin, [c.patch_width]),
             *(EncoderPass(block, [c.width]) for block in (*middle, self.end)),
-            EncoderPass(connector, [c.merged_width]),
+            EncoderPass(connector, [c.merged_width], LIGHT),
         ]
 
     def cost(self, source: EncoderInput) -> int:

@@ -13,6 +13,7 @@ from stretto.models.encoder import EncoderInput
 from stretto.models.llama import LlamaConfig
 
 CHANNELS = 3
+LIGHT = 0.1  # the share of a pass that does far less than half a layer
 
 
 class Block(Protocol):
