@@ -181,7 +181,8 @@ template <class F>
     char wide[kChunkBytes];
   };
   static_assert(kMostGroups > 0 && sizeof(Scratch) <= kScratchBytes);
-  auto& [sums, wide] = *static_cast<Scratch*>(scratch);
+  Scratch& memory = *static_cast<Scratch*>(scratch);
+  PairSums* const sums = memory.sums;
 
   const size_t stride = product.input_stride;
   const int terms = product.terms;
@@ -193,7 +194,7 @@ template <class F>
   for (int r = 0; r < rows * terms; ++r) sums[r][0] = sums[r][1] = F32{};
   for (int g = 0; g < total; g += chunk)
     multiply_chunk<F>(groups + g, lesser(chunk, total - g), inputs + g * F::kBlocks, stride,
-                      rows * terms, sums, wide);
+                      rows * terms, sums, memory.wide);
   for (int r = 0; r < rows && terms > 1; ++r) {
     repeat<2>([&](int p) {
       F32 sum = sums[r * terms][p];
