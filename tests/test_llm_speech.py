@@ -69,6 +69,13 @@ def test_a_short_context_loses_no_speech():
     assert len(words(result.text)) == pytest.approx(len(words(speech.text)), abs=3)
 
 
+def test_recordings_may_come_from_any_iterable(llm):
+    def quiet(seconds):
+        return np.zeros(seconds * RATE), RATE
+
+    assert [each.duration for each in llm.transcribe(map(quiet, (1, 2)))] == [1, 2]
+
+
 def test_one_bad_recording_is_refused_before_any_is_computed(llm):
     steps = llm._engine.stage.stats().steps
     with pytest.raises(RequestError, match=r"audio\[1\] is not a sound file"):

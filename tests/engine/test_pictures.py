@@ -26,6 +26,13 @@ def test_a_stream_gets_a_token_in_every_step_of_a_picture():
     finish(sim)
 
 
+def test_a_light_pass_is_charged_its_share_and_leaves_the_rest_of_the_step_to_tokens():
+    sim = Simulation(budget=13, vision=VISION._replace(shares=(13, 13, 13, 1)))
+    sim.add("cat", [1] * 55, media=[CAT])
+    assert [sim.step()[0][1:] for _ in range(4)] == [(-4, -3), (-3, -2), (-2, -1), (-1, 12)]
+    finish(sim)
+
+
 @pytest.mark.parametrize(
     ("fields", "cached", "encodings"),
     [

@@ -43,7 +43,11 @@ ATOMIC_TOKENS = 40
 class SimulatedEncoder(NamedTuple):
     result_width: float = 0  # as a sixteenth of a byte a token, pictures weigh as blocks do
     atomic_tokens: int = 0
-    passes = (EncoderPass(lambda ops: None),) * PIECES
+    shares: tuple[float, ...] = (1,) * PIECES
+
+    @property
+    def passes(self):
+        return [EncoderPass(lambda ops: None, share=share) for share in self.shares]
 
     def cost(self, source: EncoderInput) -> int:
         return source.tokens
