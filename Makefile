@@ -15,11 +15,11 @@ run: .venv/core-installed
 	$(BIN)/stretto serve $(MODEL) $(ARGS)
 
 test: lint
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest -m "not slow" -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # Run `make system-packages` once before this.
-test-all: lint
-	$(BIN)/pytest $(ARGS)
+test-all: test
+	$(BIN)/pytest -m slow $(ARGS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

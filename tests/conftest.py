@@ -1,16 +1,29 @@
 """Fixtures that the whole suite shares."""
 
+import os
+import signal
 from functools import cache
 
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # torch's threads spin for each other, so they crawl when another worker has a core.
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 from stretto.loading.hub import resolve_model  # noqa: E402
 from tests.support.encoders import build_encoder  # noqa: E402
 from tests.support.models import FAMILIES, build_model  # noqa: E402
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
+def ctrl_c():
+    """Lets SIGINT interrupt this process and its children. A background job starts deaf to it."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture(scope="session")

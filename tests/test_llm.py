@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import inspect
-import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -105,10 +104,7 @@ def test_a_call_with_nothing_to_run_raises(llm):
         llm.generate(PROMPTS, [seeded()] * 2)
 
 
-def test_ctrl_c_inside_a_step_leaves_the_llm_usable(llm, request):
-    # A shell starts a background job with Ctrl-C ignored.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(partial(signal.signal, signal.SIGINT, previous))
+def test_ctrl_c_inside_a_step_leaves_the_llm_usable(llm, ctrl_c):
     expected = llm.generate(PROMPTS[0], seeded())[0].outputs
     with pytest.raises(KeyboardInterrupt):
         llm.generate(PROMPTS[:2], [seeded(extra_args={"interrupt_at": 3}), seeded()])

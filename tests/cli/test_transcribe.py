@@ -30,7 +30,7 @@ def test_a_missing_file_is_one_sentence():
     assert result.stderr.startswith("error: --audio ('gone.mp3') cannot be read")
 
 
-def test_a_terminal_gets_a_bar_and_ctrl_c_keeps_the_text_so_far(tmp_path):
+def test_a_terminal_gets_a_bar_and_ctrl_c_keeps_the_text_so_far(tmp_path, ctrl_c):
     (path := tmp_path / "talk.wav").write_bytes(prompts(400, seed=1).wav())
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm"}
