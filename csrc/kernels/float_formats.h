@@ -16,12 +16,14 @@ STRETTO_INLINE const Input* row_of(const Input* inputs, size_t row, size_t strid
   return reinterpret_cast<const Input*>(reinterpret_cast<const char*>(inputs) + row * stride);
 }
 
+struct FloatInput {
+  float values[kBlockInputs];
+};
+
 // `Self::weights(group, panel, quad, k)` gives the 16 weights of input `quad + k`.
 template <class Self>
 struct FloatFormat {
-  struct Input {
-    float values[kBlockInputs];
-  };
+  using Input = FloatInput;
   static constexpr int kBlocks = 1, kSpareRegisters = 2, kMostUnwidenedRows = kMostProductRows;
 
   STRETTO_INLINE static void convert(const BlockInputs* x, int blocks, Input* inputs) {
@@ -68,6 +70,20 @@ struct PlainFormat : FloatFormat<PlainFormat<Element>> {
   }
   STRETTO_INLINE static void pack(const BlockValues& values, Group& group, int panel) {
     for (int k = 0; k < kBlockInputs; ++k) store(group.values[panel][k], values[k]);
+  }
+};
+
+// Converting competes with multiplying for the processor's ports, so many rows do it only once.
+struct F16Format : PlainFormat<uint16_t> {
+  using Wide = PlainFormat<float>;
+  static constexpr int kMostUnwidenedRows = 48;
+
+  template <class Pace>
+  STRETTO_INLINE static void widen(const Group& group, Wide::Group* wide, Pace pace) {
+    pace();
+    for (int panel = 0; panel < 2; ++panel)
+      for (int k = 0; k < kBlockInputs; ++k)
+        store(wide->values[panel][k], load(group.values[panel][k]));
   }
 };
 

@@ -25,7 +25,7 @@ constexpr FormatKernels kFormat = kernels_of<CodeFormat<Name>>();
 template <>
 constexpr FormatKernels kFormat<Format::f32> = kernels_of<PlainFormat<float>>();
 template <>
-constexpr FormatKernels kFormat<Format::f16> = kernels_of<PlainFormat<uint16_t>>();
+constexpr FormatKernels kFormat<Format::f16> = kernels_of<F16Format>();
 template <>
 constexpr FormatKernels kFormat<Format::bf16> = kernels_of<BF16Format>();
 
