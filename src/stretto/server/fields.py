@@ -17,6 +17,7 @@ from stretto.server.errors import HTTPError
 from stretto.text.tokenizer import well_formed
 
 Fields = dict[str, Any]
+Contents = str | list[str | int | list[int]]  # a text, its token ids, or a list of either
 _T = TypeVar("_T")
 _S = TypeVar("_S", bound=msgspec.Struct)
 
@@ -74,6 +75,19 @@ def read_fields(body: bytes | bytearray) -> Fields:
     if not isinstance(parsed, dict):
         raise RequestError(f"The request's body must be a JSON object, but is {parsed!r:.80}.")
     return without_nulls(parsed)
+
+
+def split_contents(name: str, sent: Contents) -> list[str | list[int]]:
+    """Each text or list of token ids that the field `name` holds."""
+    items = [sent] if isinstance(sent, str) else sent
+    token_ids = [item for item in items if isinstance(item, int)]
+    contents = [item for item in items if not isinstance(item, int)]
+    if token_ids and contents:
+        raise RequestError(
+            f"{name} mixes token ids with whole {name}s: {items!r:.80}. Send one or the other.",
+            name,
+        )
+    return [token_ids] if token_ids else contents
 
 
 def without_nulls(value: _T) -> _T:

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import msgspec
 from fastapi import APIRouter, Request, Response
 
-from stretto.errors import RequestError
 from stretto.front.async_engine import AsyncEngine, Submission
 from stretto.front.intake import new_seed
 from stretto.front.open_request import OpenRequest, Piece
@@ -14,7 +13,15 @@ from stretto.front.prompts import RawPrompt
 from stretto.front.record import RequestRecord
 from stretto.params import MAX_LOGPROBS, SamplingParams
 from stretto.server.delivery import Delivery
-from stretto.server.fields import Fields, GenerationBody, read_body, read_params, receive_fields
+from stretto.server.fields import (
+    Contents,
+    Fields,
+    GenerationBody,
+    read_body,
+    read_params,
+    receive_fields,
+    split_contents,
+)
 from stretto.server.logprobs import CompletionLogprobs, prompt_logprobs
 from stretto.server.reply import OpenAIReply, reply_id
 from stretto.server.service import Service
@@ -26,7 +33,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)]
 
 
 class CompletionBody(GenerationBody, frozen=True, kw_only=True):
-    prompt: str | list[str | int | list[int]]
+    prompt: Contents
     echo: bool = False
     logprobs: _Count | None = None
     prompt_logprobs: _Count | None = None
@@ -69,18 +76,8 @@ def _read_params(fields: Fields, body: CompletionBody) -> SamplingParams:
 
 
 def _read_prompts(body: CompletionBody) -> list[RawPrompt]:
-    items = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-    token_ids = [item for item in items if isinstance(item, int)]
-    contents = [item for item in items if not isinstance(item, int)]
-    if token_ids and contents:
-        raise RequestError(
-            f"prompt mixes token ids with whole prompts: {items!r:.80}. Send one or the other.",
-            "prompt",
-        )
-    return [
-        RawPrompt(content, body.cache_salt, body.add_special_tokens)
-        for content in contents or [token_ids]
-    ]
+    contents = split_contents("prompt", body.prompt) or [[]]  # an empty list is an empty prompt
+    return [RawPrompt(content, body.cache_salt, body.add_special_tokens) for content in contents]
 
 
 def _seeded(params: SamplingParams, seed: int, index: int) -> SamplingParams:

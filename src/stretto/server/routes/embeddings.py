@@ -11,6 +11,7 @@ from stretto.front.intake import Intake
 from stretto.front.prompts import RawPrompt
 from stretto.front.retrieval.jobs import Embedding, Vector
 from stretto.front.tasks import require_task
+from stretto.server.fields import Contents, split_contents
 from stretto.server.retrieval import PoolingBody, Work, answer, check_size, receive_body
 from stretto.server.service import Service
 
@@ -20,7 +21,7 @@ _MOST_INPUTS = 2048  # OpenAI's limit
 
 
 class EmbeddingBody(PoolingBody, frozen=True, kw_only=True):
-    input: str | list[str | int | list[int]]
+    input: Contents
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     prompt_name: str | None = None
@@ -62,15 +63,7 @@ def _prepare(intake: Intake, body: EmbeddingBody) -> Work:
 
 
 def _contents(body: EmbeddingBody) -> list[str | list[int]]:
-    items = [body.input] if isinstance(body.input, str) else body.input
-    token_ids = [item for item in items if isinstance(item, int)]
-    contents = [item for item in items if not isinstance(item, int)]
-    if token_ids and contents:
-        raise RequestError(
-            f"input mixes token ids with whole inputs: {items!r:.80}. Send one or the other.",
-            "input",
-        )
-    contents = [token_ids] if token_ids else contents
+    contents = split_contents("input", body.input)
     check_size("input", contents, _MOST_INPUTS)
     if not body.own_token_ids and any(isinstance(content, list) for content in contents):
         raise RequestError(
