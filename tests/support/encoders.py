@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from stretto import LLM
+from tests.support.models import randomise
 
 WIDTH = 72
 POSITIONS = 160
@@ -36,20 +37,6 @@ def write_tokenizer(folder: Path, model_type: str = "bert") -> None:
         tokenizer = BertTokenizer({p: i for i, p in enumerate(pieces)}, do_lower_case=False)
     tokenizer.model_max_length = POSITIONS
     tokenizer.save_pretrained(folder)
-
-
-def randomise(module, seed: int = 0):
-    import torch
-
-    generator = torch.Generator().manual_seed(seed)
-    with torch.no_grad():
-        for name, parameter in module.named_parameters():
-            noise = torch.randn(parameter.shape, generator=generator)
-            if parameter.ndim > 1:
-                parameter.copy_(noise * 1.5 / parameter.shape[-1] ** 0.5)
-            else:
-                parameter.copy_(noise * 0.3 + (0 if name.endswith("bias") else 1))
-    return module
 
 
 def build_encoder(folder: Path, architecture: str) -> Path:

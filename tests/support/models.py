@@ -88,8 +88,22 @@ FAMILIES = {
 }
 
 
+def randomise(module, seed: int = 0):
+    """Draws every parameter anew: fresh ones give flat logits, which hide mistakes."""
+    import torch
+
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in module.named_parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            if parameter.ndim > 1:
+                parameter.copy_(noise * 1.5 / parameter.shape[-1] ** 0.5)
+            else:
+                parameter.copy_(noise * 0.3 + (0 if name.endswith("bias") else 1))
+    return module
+
+
 def build_model(folder: Path, recipe: Recipe, dtype: str = "float32", seed: int = 0) -> Path:
-    """Randomises every parameter: fresh ones give flat logits, which hide mistakes."""
     import torch
     from transformers import AutoConfig
 
@@ -100,14 +114,9 @@ def build_model(folder: Path, recipe: Recipe, dtype: str = "float32", seed: int 
     model = _auto_class(config.is_encoder_decoder).from_config(config)
     if settings.get("tie_word_embeddings") is False:  # transformers ties every new T5
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
-    generator = torch.Generator().manual_seed(seed)
+    randomise(model, seed)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            noise = torch.randn(parameter.shape, generator=generator)
-            if parameter.ndim > 1:
-                parameter.copy_(noise * 1.5 / parameter.shape[-1] ** 0.5)
-            else:
-                parameter.copy_(noise * 0.3 + (0 if name.endswith("bias") else 1))
             parameter *= next((g for end, g in recipe.gains.items() if name.endswith(end)), 1)
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     return folder

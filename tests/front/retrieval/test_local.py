@@ -17,11 +17,11 @@ from tests.support.encoders import (
     assert_close,
     embeddings,
     open_llm,
-    randomise,
     reference_scores,
     scores,
     write_tokenizer,
 )
+from tests.support.models import randomise
 
 LONG = "x" * 9 + " " + "the cat " * POSITIONS
 
