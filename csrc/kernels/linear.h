@@ -13,8 +13,9 @@ namespace stretto::STRETTO_ISA {
 
 // Many rows share a chunk of a pair's weights, which must stay in a 32 KB L1 beside their inputs.
 constexpr int kChunkBytes = 22 << 10;
-// Far enough ahead to cover the memory's latency, near enough to stay in L1.
-constexpr int kPrefetchBytes = 3 << 10;
+// Covers the latency of a busy memory. Much further is wasted at the end of each thread's share.
+constexpr int kPrefetchBytes = 12 << 10;
+constexpr int kIntoL2 = 2;  // which keeps more reads in flight than L1 does
 
 using PairSums = F32[2];
 
@@ -53,7 +54,7 @@ struct Prefetcher {
 
   STRETTO_INLINE void advance() {
     for (int offset = 0; offset < bytes_per_block; offset += kCacheLine)
-      __builtin_prefetch(reinterpret_cast<const char*>(address + offset));
+      __builtin_prefetch(reinterpret_cast<const char*>(address + offset), 0, kIntoL2);
     address += bytes_per_block;
   }
 };
