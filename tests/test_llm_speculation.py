@@ -87,7 +87,9 @@ def test_a_processor_that_raises_among_drafts_fails_its_request_at_the_same_toke
     bad = make_request("bad", random_tokens(20), max_tokens=30, extra_args={"function": fails_late})
     stage = open_stage(small_model(), logits_processors=[Scripted])
     right = run(stage, [bad, good])
-    stage._scheduler._guesser = ScriptedGuesser(lambda _: right["good", 0].token_ids, ALL_RIGHT)
+    stage._scheduler.drafts.guesser = ScriptedGuesser(
+        lambda _: right["good", 0].token_ids, ALL_RIGHT
+    )
     assert run(stage, [bad, good]) == right
     assert (len(right["bad", 0].token_ids), right["good", 0].error) == (7, None)
     assert "seven" in right["bad", 0].error

@@ -101,4 +101,4 @@ if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt 
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted(__all__)

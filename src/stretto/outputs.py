@@ -1,4 +1,7 @@
-"""What a request gets back, under vLLM's names."""
+"""What a request gets back, under vLLM's names.
+
+Fields are given by keyword, so that their order is no promise.
+"""
 
 import enum
 from dataclasses import dataclass, field
@@ -35,26 +38,26 @@ class Logprob:
     decoded_token: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class RequestMetrics:
     """A request's times and counts so far. A time is `None` until its event has happened."""
 
-    queue_ms: float | None  # from arrival to its first step
-    prefill_ms: float | None  # from its first step to its first token
-    ttft_ms: float | None  # from arrival to its first token
-    decode_ms: float | None  # from its first token to its latest
-    itl_avg_ms: float | None  # the mean gap between a choice's tokens
+    queue_ms: float | None = None  # from arrival to its first step
+    prefill_ms: float | None = None  # from its first step to its first token
+    ttft_ms: float | None = None  # from arrival to its first token
+    decode_ms: float | None = None  # from its first token to its latest
+    itl_avg_ms: float | None = None  # the mean gap between a choice's tokens
     e2e_ms: float  # from arrival to this output
-    input_tokens: int
-    prefill_tokens: int  # actually computed, again after a pause if they were evicted
-    cached_tokens: int  # of the prompt, found in the prefix cache at its first step
-    output_tokens: int
-    pauses: int
+    input_tokens: int = 0
+    prefill_tokens: int = 0  # actually computed, again after a pause if they were evicted
+    cached_tokens: int = 0  # of the prompt, found in the prefix cache at its first step
+    output_tokens: int = 0
+    pauses: int = 0
     draft_tokens: int = 0  # guessed by speculation, and checked
     accepted_tokens: int = 0  # those of them that were right
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ToolCall:
     """With `RequestOutputKind.DELTA`, `arguments` is what is new, and the rest is repeated."""
 
@@ -65,7 +68,7 @@ class ToolCall:
     type: Literal["function", "custom"] = "function"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class CompletionOutput:
     """One choice of a request. `logprobs` has an entry for each token, keyed by token id."""
 
@@ -84,7 +87,7 @@ class CompletionOutput:
         return self.finish_reason is not None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class RequestOutput:
     """The state of one request, or with `RequestOutputKind.DELTA` what is new in it."""
 
@@ -233,7 +236,7 @@ class ScoringOutput:
     score: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class PoolingRequestOutput(Generic[_Pooled]):
     """One text's embedding, or one document's score."""
 
@@ -243,7 +246,7 @@ class PoolingRequestOutput(Generic[_Pooled]):
     metrics: RequestMetrics
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class TranscriptionSegment:
     """A stretch of speech. Times are seconds from the start of the recording."""
 
@@ -257,7 +260,7 @@ class TranscriptionSegment:
     no_speech_prob: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Transcription:
     text: str
     language: str  # a code, such as "en"

@@ -127,7 +127,7 @@ def check_exactness_briefly(folder, family, stored, quantize, keys):
                 stage.pause("a")
 
     assert subject.check(stage, depth=2, meddle=meddle)["a", 0].last.pauses == 1
-    stage._scheduler._guesser = subject.guesser(WRONG_AT_EACH_POSITION[3:])
+    stage._scheduler.drafts.guesser = subject.guesser(WRONG_AT_EACH_POSITION[3:])
     assert subject.check(stage)["a", 0].last.cached_tokens >= 16
     assert stage.stats().accepted_tokens > 0
 

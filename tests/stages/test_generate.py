@@ -7,7 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from stretto.backends.registry import open_backend
+from stretto.config import EngineConfig
 from stretto.errors import ConfigError
+from stretto.loading.model import load_model
 from stretto.stages import generate
 from tests.support.models import random_tokens
 from tests.support.processors import Scripted
@@ -178,8 +181,9 @@ def test_a_chats_next_turn_resumes_near_its_end_and_equals_a_cold_run(small_mode
 
 
 def test_a_token_reads_only_its_own_experts_and_no_table(small_model):
-    stage = open_stage(small_model("qwen3_moe"))
-    model, info = stage._runner._model, stage.info
+    folder = small_model("qwen3_moe")
+    info, config = open_stage(folder).info, EngineConfig(str(folder))
+    model = load_model(folder, config, open_backend("cpu", 1)).model
     (experts,) = (cell.cell_contents for cell in model.layers[0].mlp.__closure__)
     expert_bytes = experts.experts[0].gate_up.matrix.nbytes + experts.experts[0].down.matrix.nbytes
     passed_over = len(model.layers) * (5 - 2)

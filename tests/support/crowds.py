@@ -100,7 +100,7 @@ class Subject:
         """`script` is that of a `ScriptedGuesser`."""
         stage = open_stage(self.folder, logits_processors=[Scripted], **self.options | options)
         if script:
-            stage._scheduler._guesser = self.guesser(script)
+            stage._scheduler.drafts.guesser = self.guesser(script)
         return stage
 
     def guesser(self, script):

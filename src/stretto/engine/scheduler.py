@@ -1,8 +1,6 @@
 """Plans each step under one token budget, and books its results. It touches no array."""
 
-from collections import abc
-from itertools import count, takewhile
-from typing import Protocol
+from itertools import count
 
 from stretto.cache.adapters import CachedAdapter
 from stretto.cache.cache import Cache
@@ -13,21 +11,12 @@ from stretto.engine.policies import Policy
 from stretto.engine.request import Request, Update
 from stretto.engine.roster import Roster
 from stretto.engine.sequence import Sequence
+from stretto.engine.speculation.drafts import Drafts, Guesser
 from stretto.outputs import FinishReason, RequestStatus
 from stretto.sampling.guide import CompiledGrammar
 
 _NOTHING = Outcome()
 _PREFILL, _DECODE, _PAUSED = RequestStatus.PREFILL, RequestStatus.DECODE, RequestStatus.PAUSED
-
-
-class Guesser(Protocol):
-    def guess(
-        self, room: dict[Sequence, int], streams: int, spare_tokens: int
-    ) -> dict[Sequence, list[int]]:
-        """Drafts for some of these sequences, each within its room, and all within the spare."""
-
-    def release(self, sequence: Sequence) -> None:
-        """It has been paused, or has ended."""
 
 
 class Scheduler:
@@ -42,9 +31,8 @@ class Scheduler:
         guesser: Guesser | None = None,
     ) -> None:
         self.roster = Roster(cache)
-        self.roster.on_release += [guesser.release] if guesser else []
-        self.draft_tokens = self.accepted_tokens = 0
-        self._guesser = guesser
+        self.drafts = Drafts(cache, guesser)
+        self.roster.on_release.append(self.drafts.release)
         self._cache = cache
         self._budget = budget
         # With no more sequences than tokens, streams cannot keep an urgent request out of a step.
@@ -106,7 +94,8 @@ class Scheduler:
                 budget -= work
         # Small pieces that slip past a large one must not use up the encoder's turn.
         self._encoder_ran = any(span.sequence is first_in_encoder for span in plan)
-        return self._with_drafts(plan, budget, self._guesser) if self._guesser else plan
+        self.drafts.add_to(plan, budget)
+        return plan
 
     def land(self, plan: Plan, outcomes: Outcomes) -> list[Update]:
         updates = []
@@ -144,35 +133,12 @@ class Scheduler:
         sequence.in_flight += 1
         return Span(sequence, start, end, samples, pieces)
 
-    def _with_drafts(self, plan: Plan, spare_tokens: int, guesser: Guesser) -> Plan:
-        """Drafts get only the tokens and the memory that nothing else wants."""
-        room = {span.sequence: most for span in plan if (most := _room_for_drafts(span))}
-        guesses = guesser.guess(room, len(plan), spare_tokens) if room and spare_tokens > 0 else {}
-        for index, span in enumerate(plan) if guesses else ():
-            sequence = span.sequence
-            drafts = _before_any_stop(sequence, guesses.get(sequence, []))
-            if drafts and (fitting := self._cache.stretch(sequence.holding, len(drafts))):
-                plan[index] = span._replace(end=span.end + fitting, drafts=drafts[:fitting])
-        return plan
-
-    def _keep_accepted(self, span: Span, token_ids: abc.Sequence[int]) -> int:
-        """Returns the end of the positions that were computed from the right tokens."""
-        sequence, accepted = span.sequence, len(token_ids) - 1
-        for token_id in token_ids[:accepted]:
-            sequence.append(token_id)  # no draft is a stop token, or the last that is allowed
-        sequence.known += accepted
-        self._cache.rewind(sequence.holding, span.end - len(span.drafts) + accepted)
-        for totals in (self, sequence):
-            totals.draft_tokens += len(span.drafts)
-            totals.accepted_tokens += accepted
-        return sequence.planned
-
     def _book(self, span: Span, outcome: Outcome) -> Update | None:
         sequence = span.sequence
         if outcome.error is not None:
             self.roster.end(sequence, RequestStatus.FAILED)
             return _report(sequence, Outcome(error=outcome.error, refused=outcome.refused), "error")
-        end = self._keep_accepted(span, outcome.token_ids) if span.drafts else span.end
+        end = self.drafts.keep_accepted(span, outcome.token_ids)
         self._cache.publish(sequence.holding, end, span.pieces)
         if outcome.prompt_scores and sequence.prompt_scores is not None:
             sequence.prompt_scores += outcome.prompt_scores
@@ -185,18 +151,6 @@ class Scheduler:
         if reason is not None:
             self.roster.end(sequence, RequestStatus.COMPLETED)
         return _report(sequence, outcome, reason)
-
-
-def _room_for_drafts(span: Span) -> int:
-    """They follow a token that has landed, and never delay an answer's first."""
-    sequence = span.sequence
-    if span.samples and sequence.in_flight == 1 and sequence.row.output_token_ids:
-        return 0 if sequence.has_slow_masks else sequence.final_length - span.end
-    return 0
-
-
-def _before_any_stop(sequence: Sequence, drafts: list[int]) -> tuple[int, ...]:
-    return tuple(takewhile(lambda token_id: token_id not in sequence.stop_token_ids, drafts))
 
 
 def _report(sequence: Sequence, outcome: Outcome, reason: FinishReason | None) -> Update:

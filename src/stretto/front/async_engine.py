@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
-from typing import Protocol, Self, TypeVar
+from collections.abc import Callable
+from typing import Protocol, TypeVar
 
 from stretto.engine.request import Request, StepResult, Update
 from stretto.errors import EngineError, RequestError, StrettoError
@@ -11,8 +11,9 @@ from stretto.front.intake import Intake
 from stretto.front.open_request import OpenRequest
 from stretto.front.record import RequestRecord
 from stretto.front.rounds import Rounds
+from stretto.front.submission import Follow, Series, Submission, unfollowed
 from stretto.front.threads import new_threads
-from stretto.outputs import RequestMetrics, RequestStatus
+from stretto.outputs import RequestStatus
 from stretto.params import RequestOutputKind
 from stretto.stages.stage import Owner, StageStats
 
@@ -41,95 +42,6 @@ class StageLink(Protocol):
     async def stats(self) -> StageStats: ...
 
     def close(self) -> None: ...
-
-
-class Submission:
-    """The requests of one call, one for each prompt. Leaving its `with` block cancels them."""
-
-    def __init__(self, client_id: str, cancel: Callable[["Submission"], None]) -> None:
-        self.client_id = client_id
-        self.requests: list[OpenRequest] = []
-        # These two remember a call that came while the prompts were still being tokenised.
-        self.paused = False
-        self.cancelled = False
-        self.expiry: asyncio.TimerHandle | None = None  # set while it is paused
-        self.error: Exception | None = None  # one that is not in a request's record
-        self._cancel = cancel
-        self._changed = asyncio.Event()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.cancel()
-
-    @property
-    def finished(self) -> bool:
-        return all(request.record.finished for request in self.requests)
-
-    @property
-    def status(self) -> RequestStatus | None:
-        """That of its first open request, or `None` if all have ended."""
-        if not self.requests:
-            return RequestStatus.PAUSED if self.paused else RequestStatus.QUEUED
-        return next((request.record.status for _, request in _unfinished(self)), None)
-
-    def metrics(self) -> list[RequestMetrics]:
-        return [request.record.metrics() for request in self.requests]
-
-    async def changed(self) -> None:
-        """Waits for news. It gathers in the records, so a slow reader costs no queue."""
-        await self._changed.wait()
-        self._changed.clear()
-
-    def notify(self) -> None:
-        self._changed.set()
-
-    def cancel(self) -> None:
-        self._cancel(self)
-
-
-class Series(Submission):
-    """A submission whose requests come in rounds. Between two of them it is still open."""
-
-    def __init__(self, client_id: str, cancel: Callable[[Submission], None]) -> None:
-        super().__init__(client_id, cancel)
-        self.ended = False
-        self._earlier: list[RequestMetrics] = []
-        self._round_ended = asyncio.Event()
-
-    @property
-    def finished(self) -> bool:
-        return self.ended
-
-    @property
-    def status(self) -> RequestStatus | None:
-        if self.ended:
-            return None
-        return super().status or (RequestStatus.PAUSED if self.paused else RequestStatus.QUEUED)
-
-    def metrics(self) -> list[RequestMetrics]:
-        return self._earlier + super().metrics()
-
-    def begin_round(self, requests: list[OpenRequest]) -> None:
-        self._earlier += super().metrics()
-        self.requests = requests
-
-    async def round_ended(self) -> None:
-        while not super().finished:
-            await self._round_ended.wait()
-            self._round_ended.clear()
-
-    def notify(self) -> None:
-        super().notify()
-        self._round_ended.set()
-
-
-Follow = Callable[[Submission], None]  # is shown a submission before its prompts are read
-
-
-def unfollowed(submission: Submission) -> None:
-    pass
 
 
 class AsyncEngine:
@@ -273,8 +185,8 @@ class AsyncEngine:
     def _cancel(self, submission: Submission) -> None:
         submission.cancelled = True
         self._submissions.discard(submission)
-        _stop_expiry(submission)
-        for request_id, request in _unfinished(submission):
+        submission.stop_expiry()
+        for request_id, request in submission.unfinished():
             if self._in_stage.pop(request_id, None):
                 self._stage.abort(request_id)
             request.end()
@@ -283,11 +195,11 @@ class AsyncEngine:
     def set_paused(self, submission: Submission, paused: bool) -> None:
         submission.paused = paused
         if not paused:
-            _stop_expiry(submission)
+            submission.stop_expiry()
         elif submission.expiry is None:
             loop = asyncio.get_running_loop()
             submission.expiry = loop.call_later(self._pause_timeout_s, self._expire, submission)
-        for request_id, request in _unfinished(submission):
+        for request_id, request in submission.unfinished():
             if request.record.paused != paused:
                 request.record.paused = paused
                 (self._stage.pause if paused else self._stage.resume)(request_id)
@@ -327,18 +239,6 @@ class AsyncEngine:
         for request_id, (request, _) in list(self._in_stage.items()):
             request.record.outlived_engine = True
             self.fail(request_id, reason)
-
-
-def _stop_expiry(submission: Submission) -> None:
-    if submission.expiry is not None:
-        submission.expiry.cancel()
-        submission.expiry = None
-
-
-def _unfinished(submission: Submission) -> Iterator[tuple[str, OpenRequest]]:
-    for request in submission.requests:
-        if not request.record.finished:
-            yield request.record.request.request_id, request
 
 
 def _is_streamed(request: OpenRequest) -> bool:

@@ -139,7 +139,10 @@ class OpenRequest:
             elif kind == "arguments":
                 calls[-1] = replace(calls[-1], arguments=calls[-1].arguments + new)
             else:
-                calls.append(ToolCall(len(calls), f"call_{uuid.uuid4().hex[:24]}", new, "", kind))
+                call_id = f"call_{uuid.uuid4().hex[:24]}"
+                calls.append(
+                    ToolCall(index=len(calls), id=call_id, name=new, arguments="", type=kind)
+                )
 
     def _finish(self, index: int, reason: FinishReason) -> None:
         record = self.record

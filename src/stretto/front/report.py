@@ -90,7 +90,8 @@ def refused_output(client_id: str, error: RequestError) -> RequestOutput:
         ended_at_s=now_s,
         error=str(error),
     )
-    return _describe(record, [CompletionOutput(0, "", [], finish_reason="error")], None)
+    nothing = CompletionOutput(index=0, text="", token_ids=[], finish_reason="error")
+    return _describe(record, [nothing], None)
 
 
 def _whole(index: int, choice: ChoiceRecord) -> Piece:

@@ -98,8 +98,7 @@ class Leg:
 
     def metrics(self) -> RequestMetrics:
         """For a stage that counts no tokens."""
-        e2e_ms = 1000 * (time.monotonic() - self.began_at_s)
-        return RequestMetrics(None, None, None, None, None, e2e_ms, 0, 0, 0, 0, 0)
+        return RequestMetrics(e2e_ms=1000 * (time.monotonic() - self.began_at_s))
 
 
 def check_whole(nbytes: int, name: str) -> None:

@@ -55,7 +55,16 @@ def make_piece(
         finished=finished,
         final_output_type=FINAL_TYPES[kind],
         request_output=RequestOutput(
-            "", None, [], None, [completion], finished, status, metrics, 0, 0
+            request_id="",
+            prompt=None,
+            prompt_token_ids=[],
+            prompt_logprobs=None,
+            outputs=[completion],
+            finished=finished,
+            status=status,
+            metrics=metrics,
+            num_cached_tokens=0,
+            seed=0,
         ),
         images=(kind == "image" and value) or [],
         latents=value if FINAL_TYPES[kind] == "latents" else None,

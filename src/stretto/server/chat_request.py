@@ -8,9 +8,10 @@ from threading import Event
 from starlette.requests import Request
 
 from stretto.errors import RequestError
-from stretto.front.async_engine import AsyncEngine, Submission
+from stretto.front.async_engine import AsyncEngine
 from stretto.front.open_request import OpenRequest
 from stretto.front.prompts import ChatPrompt
+from stretto.front.submission import Submission
 from stretto.server.chat_body import ChatBody, read_chat_params, read_template_kwargs
 from stretto.server.exchange import Exchange
 from stretto.server.fields import Fields, read_body

@@ -7,8 +7,9 @@ from typing import Any, Protocol, TypeVar
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from stretto.front.async_engine import AsyncEngine, Submission
+from stretto.front.async_engine import AsyncEngine
 from stretto.front.record import RequestRecord
+from stretto.front.submission import Submission
 from stretto.server.errors import HTTPError, as_http, error_response, note_error
 from stretto.server.events import EVENT_HEADERS, Heart, id_header
 from stretto.server.hang_up import wait_for_hang_up

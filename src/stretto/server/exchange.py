@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Protocol, Self
 from starlette.requests import Request
 from starlette.types import Scope
 
-from stretto.front.async_engine import AsyncEngine, Follow, Submission
+from stretto.front.async_engine import AsyncEngine
+from stretto.front.submission import Follow, Submission
 from stretto.front.tasks import Use
 from stretto.models.model import Task
 from stretto.outputs import RequestMetrics, RequestStatus

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from stretto.engine.request import AdapterSource
-from stretto.front.async_engine import AsyncEngine, Submission
+from stretto.front.async_engine import AsyncEngine
+from stretto.front.submission import Submission
 from stretto.outputs import RequestMetrics
 from stretto.server.errors import HTTPError
 from stretto.server.events import DONE, KEEP_ALIVE, event, json_line

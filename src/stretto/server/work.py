@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from stretto.front.async_engine import AsyncEngine, Submission
+from stretto.front.async_engine import AsyncEngine
+from stretto.front.submission import Submission
 from stretto.outputs import RequestMetrics, RequestOutput, RequestStatus
 from stretto.pipeline.run import Run
 from stretto.pipeline.runs import Runs

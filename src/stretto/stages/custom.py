@@ -22,7 +22,7 @@ class CustomTraits:
     gives: ValueType
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StageContext:
     """One request, as a user's stage sees it."""
 

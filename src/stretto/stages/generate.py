@@ -7,8 +7,7 @@ from collections import deque
 from dataclasses import replace
 from pathlib import Path
 
-from stretto.backends.state import BLOCK_TOKENS, StatePart, group_layers
-from stretto.cache.adapters import CachedAdapter
+from stretto.backends.state import StatePart, group_layers
 from stretto.cache.cache import Cache
 from stretto.cache.kept import receive
 from stretto.config import EngineConfig, format_bytes
@@ -18,7 +17,7 @@ from stretto.engine.policies import POLICIES
 from stretto.engine.request import Request, StepResult, Update
 from stretto.engine.runner import Runner, Step
 from stretto.engine.scheduler import Scheduler
-from stretto.errors import ConfigError, ModelError
+from stretto.errors import ModelError
 from stretto.loading.model import LoadedModel, load_model
 from stretto.outputs import RequestStatus
 from stretto.sampling.processor import ProcessorConfig
@@ -26,6 +25,7 @@ from stretto.sampling.registry import load_processor_classes
 from stretto.sampling.sampler import Sampler
 from stretto.stages.adapters import Adapters
 from stretto.stages.exports import Exports
+from stretto.stages.fitting import fit_beside, fit_context
 from stretto.stages.grammars import Grammars
 from stretto.stages.host import Host
 from stretto.stages.speculation import make_speculator
@@ -62,7 +62,7 @@ class GenerateStage:
             in_flight_tokens=_MOST_IN_FLIGHT * most_tokens,
             encoder=encoder,
         )
-        context = _fit_context(config.max_model_len, model.context_length, cache)
+        context = fit_context(config.max_model_len, model.context_length, cache)
 
         self._host = host
         self._cache = cache
@@ -122,7 +122,7 @@ class GenerateStage:
         grammar = self._grammars.find(asked.source, asked.tools) if asked else None
         try:
             adapter = self._adapters.find(request.adapter) if request.adapter else None
-            fitted = _fit_beside(adapter, request, self._cache) if adapter else request
+            fitted = fit_beside(adapter, request, self._cache) if adapter else request
             self._scheduler.add(fitted, adapter, grammar)
         except ModelError as error:
             choices = range(request.params.n)
@@ -227,8 +227,8 @@ class GenerateStage:
             pauses=roster.pauses,
             step_s=self._step_s,
             compute_s=self._compute_s,
-            draft_tokens=self._scheduler.draft_tokens,
-            accepted_tokens=self._scheduler.accepted_tokens,
+            draft_tokens=self._scheduler.drafts.draft_tokens,
+            accepted_tokens=self._scheduler.drafts.accepted_tokens,
             cache_total_bytes=ledger.budget_bytes,
             device_free_bytes=self._host.backend.free_bytes(),
         )
@@ -268,47 +268,3 @@ class GenerateStage:
 
 def _fingerprint(*facts: object) -> str:
     return "fp_" + hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
-
-
-def _fit_context(asked: int | None, trained: int, cache: Cache) -> int:
-    """One sequence of the returned length always fits, so every accepted request can finish."""
-    if asked is not None and asked > trained:
-        raise ConfigError(f"max_model_len is {asked}, but this model takes at most {trained}.")
-    wanted = asked or trained
-    longest = cache.longest_sequence(wanted)
-    if wanted == longest:
-        return wanted
-    needed = format_bytes(cache.bytes_for(wanted))
-    if longest == 0:
-        least = format_bytes(cache.bytes_for(BLOCK_TOKENS))
-        raise ConfigError(f"The cache cannot hold one block. Raise cache_memory above {least}.")
-    if asked is not None:
-        raise ConfigError(
-            f"A context of {asked} tokens needs {needed} of cache, and there is room for "
-            f"{longest}. Raise cache_memory, or lower max_model_len."
-        )
-    logger.warning(
-        "The context is shortened from %d to %d tokens to fit the cache. "
-        "The whole of it needs a cache_memory of %s.",
-        wanted,
-        longest,
-        needed,
-    )
-    return longest
-
-
-def _fit_beside(adapter: CachedAdapter, request: Request, cache: Cache) -> Request:
-    """Clamps the answer to the room that its adapter leaves, or it might never finish."""
-    params, tokens = request.params, len(request.prompt_token_ids) + len(request.encoder_token_ids)
-    assert params.max_tokens is not None
-    room = cache.longest_sequence(tokens + params.max_tokens, adapter.nbytes) - tokens
-    if room == params.max_tokens:
-        return request
-    if room < 1:
-        raise ModelError(
-            f"The adapter takes {format_bytes(adapter.nbytes)}, and the cache cannot hold it "
-            f"beside a prompt of {tokens} tokens. Raise cache_memory."
-        )
-    return replace(
-        request, params=replace(params, max_tokens=room, min_tokens=min(params.min_tokens, room))
-    )

@@ -238,13 +238,14 @@ class Supervisor:
     def _replay_all(self) -> None:
         self._check_alive()
         self.is_ready = True
-        for stage in list(self._stages.values()):
-            for request_id, is_paused in stage.open_requests().items():
-                assert stage.owner is not None
-                if request_id not in self._tried:
-                    stage.owner.replay(request_id)
-                elif not is_paused:
-                    stage.resume(request_id)
+        with self.together():
+            for stage in list(self._stages.values()):
+                for request_id, is_paused in stage.open_requests().items():
+                    assert stage.owner is not None
+                    if request_id not in self._tried:
+                        stage.owner.replay(request_id)
+                    elif not is_paused:
+                        stage.resume(request_id)
 
     def _concerns_the_new(self, errand: messages.Errand) -> bool:
         request_id = messages.subject_of(errand)

@@ -202,7 +202,16 @@ def test_a_request_that_fails_ends_the_transcription(intake):
 
 
 def test_subtitles_keep_their_form_whatever_the_text():
-    segment = TranscriptionSegment(3599.9996, 36001.5, " a\n\nb --> <i>", [], 0, 0, 0, 0)
+    segment = TranscriptionSegment(
+        start=3599.9996,
+        end=36001.5,
+        text=" a\n\nb --> <i>",
+        token_ids=[],
+        temperature=0,
+        avg_logprob=0,
+        compression_ratio=0,
+        no_speech_prob=0,
+    )
     assert srt([segment]) == "1\n01:00:00,000 --> 10:00:01,500\na b -> <i>\n\n"
     assert vtt([segment]) == "WEBVTT\n\n01:00:00.000 --> 10:00:01.500\na b --&gt; &lt;i&gt;\n\n"
     assert (srt([]), vtt([])) == ("", "WEBVTT\n\n")

@@ -85,4 +85,9 @@ def _run(
 def _output(request: OpenRequest, outputs: _T) -> PoolingRequestOutput[_T]:
     record = request.record
     token_ids = record.request.prompt_token_ids
-    return PoolingRequestOutput(record.client_id, token_ids, outputs, record.metrics())
+    return PoolingRequestOutput(
+        request_id=record.client_id,
+        prompt_token_ids=token_ids,
+        outputs=outputs,
+        metrics=record.metrics(),
+    )

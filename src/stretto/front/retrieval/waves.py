@@ -7,11 +7,12 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from stretto.front.async_engine import AsyncEngine, Follow, Submission, unfollowed
+from stretto.front.async_engine import AsyncEngine
 from stretto.front.open_request import OpenRequest
 from stretto.front.retrieval.inputs import Input
 from stretto.front.retrieval.jobs import Vector
 from stretto.front.retrieval.requests import Opener, vector_of
+from stretto.front.submission import Follow, Submission, unfollowed
 
 _WAVE_TOKENS = 512  # a step's, by default
 # One is running, one fills the next step, and one takes the place of the last that came back.

@@ -6,7 +6,7 @@ import re
 import msgspec
 
 from stretto.errors import RequestError
-from stretto.front.async_engine import Submission
+from stretto.front.submission import Submission
 from stretto.server.dialects.anthropic_request import MessagesBody
 from stretto.server.dialects.blocks import Block, BlockReply, Json
 from stretto.server.dialects.seal import seal

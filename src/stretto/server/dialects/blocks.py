@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, Literal
 
-from stretto.front.async_engine import Submission
+from stretto.front.submission import Submission
 from stretto.server.events import event
 
 Json = dict[str, Any]

@@ -4,7 +4,7 @@ import itertools
 import time
 from typing import NamedTuple
 
-from stretto.front.async_engine import Submission
+from stretto.front.submission import Submission
 from stretto.server.dialects.blocks import Block, BlockReply, Json, Kind
 from stretto.server.dialects.responses_request import ResponsesBody
 from stretto.server.dialects.seal import seal

@@ -4,8 +4,9 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from stretto.front.async_engine import AsyncEngine, Submission
+from stretto.front.async_engine import AsyncEngine
 from stretto.front.open_request import Piece
+from stretto.front.submission import Submission
 from stretto.server.chat_body import ChatBody
 from stretto.server.chat_message import call_delta, reasoning_fields, whole_call
 from stretto.server.chat_request import submit_chat

@@ -7,11 +7,12 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 
 from stretto.errors import RequestError
-from stretto.front.async_engine import AsyncEngine, Submission
+from stretto.front.async_engine import AsyncEngine
 from stretto.front.intake import new_seed
 from stretto.front.open_request import OpenRequest, Piece
 from stretto.front.prompts import RawPrompt
 from stretto.front.record import RequestRecord
+from stretto.front.submission import Submission
 from stretto.params import MAX_LOGPROBS, SamplingParams
 from stretto.server.delivery import Delivery
 from stretto.server.exchange import Exchange
