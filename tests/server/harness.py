@@ -17,12 +17,12 @@ import httpx
 import openai
 import psutil
 
-from stretto.server.catalogue import Catalogue
+from stretto.server.core.service import Service
 from stretto.server.http import HTTPServer
 from stretto.server.lineup import Lineup
 from stretto.server.options import ServerOptions
 from stretto.server.serve import listen
-from stretto.server.service import Service
+from stretto.server.served.catalogue import Catalogue
 from stretto.startup import start_fleet
 
 ROOT = Path(__file__).parents[2]

@@ -10,8 +10,8 @@ import pytest
 
 from benchmarks.speech import RATE, book, prompts, word_error_rate
 from stretto.config import EngineConfig
-from stretto.server import events as server_events
 from stretto.server.routes import audio
+from stretto.server.sending import events as server_events
 from tests.server.harness import MODEL, serving_on_a_thread, wait_for
 from tests.support.speech import encoded, muxed, whisper_tiny
 

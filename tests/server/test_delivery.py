@@ -7,8 +7,8 @@ import threading
 import pytest
 
 from stretto.config import EngineConfig
-from stretto.server import events as server_events
-from stretto.server.logprobs import CompletionLogprobs
+from stretto.server.generation.logprobs import CompletionLogprobs
+from stretto.server.sending import events as server_events
 from tests.server.harness import BODIES, COMPLETIONS, serving_on_a_thread, wait_for
 from tests.worker.puppet import PUPPET
 

@@ -15,7 +15,7 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 
 from benchmarks.speech import RATE, book
-from stretto.server.openapi import FORM
+from stretto.server.description.spec import FORM
 from stretto.server.routes.openapi import OPERATIONS
 from tests.server.harness import serving
 from tests.support.diffusion import build_stable_diffusion

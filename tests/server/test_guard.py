@@ -7,9 +7,9 @@ from starlette.datastructures import Headers
 
 from stretto.errors import ConfigError
 from stretto.server.app import route_families
-from stretto.server.errors import HTTPError
-from stretto.server.guard import Guard, warn_if_exposed
+from stretto.server.core.guard import Guard, warn_if_exposed
 from stretto.server.options import ServerOptions
+from stretto.server.sending.errors import HTTPError
 from tests.server.harness import BODIES, CHAT, MODEL, QUESTION, serving
 
 PAGE = "https://chat.example.com"

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from stretto.config import EngineConfig
-from stretto.server import traffic
+from stretto.server.core import traffic
 from stretto.server.limits import MOST_BODY_BYTES
 from tests.server.harness import CHAT, COMPLETIONS, MODEL, serving, serving_on_a_thread, wait_for
 from tests.support.image_chats import (

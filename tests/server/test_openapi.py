@@ -4,9 +4,9 @@ import pytest
 import schemathesis
 
 from stretto.server.app import route_families
-from stretto.server.fields import PLAIN_PARAMS
-from stretto.server.openapi import JSON, build_spec
+from stretto.server.description.spec import JSON, build_spec
 from stretto.server.options import ServerOptions
+from stretto.server.reading.fields import PLAIN_PARAMS
 from stretto.server.routes.openapi import OPERATIONS
 from tests.server.harness import CHAT
 

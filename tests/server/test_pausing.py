@@ -6,7 +6,7 @@ from urllib.parse import quote
 import pytest
 
 from stretto.config import EngineConfig
-from stretto.server import events as server_events
+from stretto.server.sending import events as server_events
 from tests.server.harness import BODIES, CHAT, COMPLETIONS, MODEL, serving_on_a_thread, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of /v1/completions

@@ -10,7 +10,8 @@ import openai
 import pytest
 
 from stretto.config import EngineConfig
-from stretto.server import limits, traffic
+from stretto.server import limits
+from stretto.server.core import traffic
 from tests.server.harness import (
     CHAT,
     COMPLETIONS,

@@ -10,8 +10,8 @@ from stretto.batch.ledger import Ledger
 from stretto.batch.lines import USES, Call, Line
 from stretto.batch.results import Result
 from stretto.errors import ConfigError
-from stretto.server.choice import is_stand_in
 from stretto.server.lineup import Lineup
+from stretto.server.served.choice import is_stand_in
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import msgspec
 
 from stretto.batch.caller import Reply
 from stretto.batch.lines import ID_PREFIX, Call, CustomId, Fault, Line
-from stretto.server.events import json_line
+from stretto.server.sending.events import json_line
 
 START = f'{{"id":"{ID_PREFIX}'.encode()  # of each line that is written here
 

@@ -14,10 +14,10 @@ from stretto.batch.results import Result
 from stretto.errors import EngineError
 from stretto.front.threads import new_threads
 from stretto.server.app import build_app
-from stretto.server.catalogue import Catalogue
+from stretto.server.core.service import Service
 from stretto.server.lineup import Lineup
 from stretto.server.options import ServerOptions
-from stretto.server.service import Service
+from stretto.server.served.catalogue import Catalogue
 from stretto.startup import Fleet
 
 _MOST_OPEN_BYTES = 64 * 2**20  # of bodies, before one more is read

@@ -13,10 +13,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from stretto.server import routes
-from stretto.server.errors import ERROR_HANDLERS
+from stretto.server.core.service import Service
 from stretto.server.gate import Gate, require_key, require_room
 from stretto.server.options import ServerOptions
-from stretto.server.service import Service
+from stretto.server.sending.errors import ERROR_HANDLERS
 from stretto.version import __version__
 
 

@@ -11,7 +11,7 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from stretto.server import limits
-from stretto.server.exchange import SCOPE_KEY, Exchange
+from stretto.server.core.exchange import SCOPE_KEY, Exchange
 
 _UNSENT_BYTES = 64 * 1024  # or the kernel would take in megabytes before a write had to wait
 _INVALID = "Invalid HTTP request received."

@@ -5,10 +5,10 @@ from collections.abc import Awaitable
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from stretto.server.errors import as_http, error_response, note_error
-from stretto.server.exchange import Exchange
+from stretto.server.core.exchange import Exchange
+from stretto.server.core.service import Service
 from stretto.server.heap import Trimmer
-from stretto.server.service import Service
+from stretto.server.sending.errors import as_http, error_response, note_error
 from stretto.server.watch.summary import Summary
 
 

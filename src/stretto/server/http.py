@@ -12,7 +12,7 @@ import uvicorn
 from stretto.front.threads import new_threads
 from stretto.server.app import build_app
 from stretto.server.connection import Connection
-from stretto.server.service import Service
+from stretto.server.core.service import Service
 
 logger = logging.getLogger("stretto")
 

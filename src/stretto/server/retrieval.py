@@ -15,11 +15,11 @@ from stretto.front.retrieval.jobs import Vector
 from stretto.front.retrieval.requests import Opener
 from stretto.front.retrieval.waves import pool_in_waves
 from stretto.models.model import Task
-from stretto.server.exchange import Exchange
-from stretto.server.fields import read_body, receive_fields
-from stretto.server.hang_up import unless_hung_up
-from stretto.server.responses import JSONResponse
-from stretto.server.unsupported import refuse_listed
+from stretto.server.core.exchange import Exchange
+from stretto.server.reading.fields import read_body, receive_fields
+from stretto.server.reading.unsupported import refuse_listed
+from stretto.server.sending.hang_up import unless_hung_up
+from stretto.server.sending.responses import JSONResponse
 
 _MOST_CHARACTERS = 10_000_000  # in one request: OpenAI takes 300,000 tokens
 _FEW = 16  # vectors, whose reply takes less time than waking a thread for it

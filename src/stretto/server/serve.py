@@ -40,10 +40,10 @@ def serve(
         listen(options.host, options.port) as listener,
         open_fleet(listener.getsockname()[1]) if open_fleet else _own_fleet(lineup) as fleet,
     ):
-        from stretto.server.catalogue import Catalogue
-        from stretto.server.guard import warn_if_exposed
+        from stretto.server.core.guard import warn_if_exposed
+        from stretto.server.core.service import Service
         from stretto.server.http import HTTPServer
-        from stretto.server.service import Service
+        from stretto.server.served.catalogue import Catalogue
 
         catalogue = Catalogue(lineup, fleet, options)
         with closing(Service(catalogue, options)) as service:

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from stretto.server import events as server_events
 from stretto.server.dialects.conversation import Conversation
+from stretto.server.sending import events as server_events
 from tests.server.dialects.wire import (
     MESSAGES,
     RESPONSES,

@@ -21,11 +21,11 @@ from stretto.cluster.recipe import Whereabouts
 from stretto.errors import EngineError
 from stretto.front.threads import new_threads
 from stretto.server.app import build_app
-from stretto.server.catalogue import Catalogue
-from stretto.server.fronts import Question
-from stretto.server.guard import warn_if_exposed
+from stretto.server.core.fronts import Question
+from stretto.server.core.guard import warn_if_exposed
+from stretto.server.core.service import Service
 from stretto.server.routes.adapters import catch_up
-from stretto.server.service import Service
+from stretto.server.served.catalogue import Catalogue
 
 _MOST_CALLS = 100_000  # a front has its own limit, and answers past that with 429
 

@@ -11,9 +11,9 @@ from stretto.cluster.dispatcher import Dispatcher
 from stretto.cluster.on_ray.directory import apart
 from stretto.cluster.pool import HEARSAY_S, News
 from stretto.errors import EngineError
-from stretto.server.fronts import Fronts, Question, T
-from stretto.server.service import Service
-from stretto.server.traffic import Traffic
+from stretto.server.core.fronts import Fronts, Question, T
+from stretto.server.core.service import Service
+from stretto.server.core.traffic import Traffic
 
 logger = logging.getLogger("stretto")
 

@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 
 from stretto.config import EngineConfig, format_bytes
 from stretto.machine import available_memory_bytes
-from stretto.server.errors import HTTPError
+from stretto.server.sending.errors import HTTPError
 from stretto.startup import Fleet
 
 _WORKING_BYTES = 256 * 2**20  # for a step's buffers, tokenizers, and the tensor being converted

@@ -19,7 +19,7 @@ from stretto.loading.source import ModelSource, open_source
 from stretto.loading.stored import StoredModel
 from stretto.loading.voice import read_settings
 from stretto.media.images.registry import find_family
-from stretto.server.abilities import Abilities
+from stretto.server.served.abilities import Abilities
 from stretto.startup import Wanted
 from stretto.text.source import open_text
 from stretto.text.templates import DEFAULT

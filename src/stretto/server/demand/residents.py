@@ -12,8 +12,8 @@ from stretto.config import EngineConfig
 from stretto.errors import ConfigError, EngineError, ModelError
 from stretto.server.demand.memory import choose_victims, measure_room
 from stretto.server.demand.offer import Offer
-from stretto.server.errors import HTTPError
-from stretto.server.model import Served, serve_engine
+from stretto.server.sending.errors import HTTPError
+from stretto.server.served.model import Served, serve_engine
 from stretto.startup import Engine, Fleet
 
 logger = logging.getLogger("stretto")

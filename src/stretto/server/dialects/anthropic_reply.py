@@ -10,7 +10,7 @@ from stretto.front.submission import Submission
 from stretto.server.dialects.anthropic_request import MessagesBody
 from stretto.server.dialects.blocks import Block, BlockReply, Json
 from stretto.server.dialects.seal import seal
-from stretto.server.errors import HTTPError
+from stretto.server.sending.errors import HTTPError
 
 _COUNTS = re.compile(r"context length is (?P<most>\d+) tokens.*? has (?P<prompt>\d+) tokens")
 

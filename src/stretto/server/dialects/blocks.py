@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import Any, Literal
 
 from stretto.front.submission import Submission
-from stretto.server.events import event
+from stretto.server.sending.events import event
 
 Json = dict[str, Any]
 Kind = Literal["reasoning", "text", "function", "custom"]

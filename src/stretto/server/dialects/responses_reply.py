@@ -8,7 +8,7 @@ from stretto.front.submission import Submission
 from stretto.server.dialects.blocks import Block, BlockReply, Json, Kind
 from stretto.server.dialects.responses_request import ResponsesBody
 from stretto.server.dialects.seal import seal
-from stretto.server.errors import HTTPError
+from stretto.server.sending.errors import HTTPError
 
 
 class _Names(NamedTuple):

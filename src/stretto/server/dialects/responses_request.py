@@ -16,8 +16,8 @@ from stretto.server.dialects.conversation import (
 )
 from stretto.server.dialects.seal import unseal
 from stretto.server.dialects.translation import SharedBody, Translation
-from stretto.server.fields import Fields
-from stretto.server.unsupported import refuse_listed, unsupported
+from stretto.server.reading.fields import Fields
+from stretto.server.reading.unsupported import refuse_listed, unsupported
 
 _NAMES = {
     "messages": "input",

@@ -10,9 +10,9 @@ import msgspec
 from starlette.requests import Request
 
 from stretto.errors import RequestError
-from stretto.server.chat_request import Chat, count_chat, find_chat_model, submit_chat
-from stretto.server.exchange import Exchange
-from stretto.server.fields import Fields, without_nulls
+from stretto.server.core.exchange import Exchange
+from stretto.server.generation.chat_request import Chat, count_chat, find_chat_model, submit_chat
+from stretto.server.reading.fields import Fields, without_nulls
 
 _IMAGE_PLACE = re.compile(r"messages\[(\d+)\]\.content\[(\d+)\]")
 

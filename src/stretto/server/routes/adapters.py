@@ -9,11 +9,11 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from stretto.errors import RequestError
-from stretto.server.catalogue import Catalogue
-from stretto.server.fields import read_body, receive_fields
-from stretto.server.model import ServedModel
+from stretto.server.core.service import Service
 from stretto.server.options import ServerOptions
-from stretto.server.service import Service
+from stretto.server.reading.fields import read_body, receive_fields
+from stretto.server.served.catalogue import Catalogue
+from stretto.server.served.model import ServedModel
 
 router = APIRouter()
 

@@ -13,12 +13,12 @@ from stretto.front.speech.options import SpeechOptions
 from stretto.front.speech.reader import Reader
 from stretto.front.speech.transcriber import Transcriber
 from stretto.media.recording import MAX_BYTES, Recording
-from stretto.server.delivery import Delivery
-from stretto.server.exchange import Exchange
-from stretto.server.fields import Fields, read_body
-from stretto.server.forms import read_form
-from stretto.server.transcript import Format, TranscriptReply
-from stretto.server.unsupported import unsupported
+from stretto.server.core.exchange import Exchange
+from stretto.server.media.transcript import Format, TranscriptReply
+from stretto.server.reading.fields import Fields, read_body
+from stretto.server.reading.forms import read_form
+from stretto.server.reading.unsupported import unsupported
+from stretto.server.sending.delivery import Delivery
 
 router = APIRouter()
 

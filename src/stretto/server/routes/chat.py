@@ -7,16 +7,16 @@ from fastapi import APIRouter, Request, Response
 from stretto.front.async_engine import AsyncEngine
 from stretto.front.open_request import Piece
 from stretto.front.submission import Submission
-from stretto.server.chat_body import ChatBody
-from stretto.server.chat_message import call_delta, reasoning_fields, whole_call
-from stretto.server.chat_request import submit_chat
-from stretto.server.delivery import Delivery
-from stretto.server.exchange import Exchange
-from stretto.server.fields import read_body, receive_fields
-from stretto.server.logprobs import chat_logprobs, prompt_logprobs
-from stretto.server.model import ServedGraph
-from stretto.server.pipeline_chat import answer_by_pipeline
-from stretto.server.reply import OpenAIReply
+from stretto.server.core.exchange import Exchange
+from stretto.server.generation.chat_body import ChatBody
+from stretto.server.generation.chat_message import call_delta, reasoning_fields, whole_call
+from stretto.server.generation.chat_request import submit_chat
+from stretto.server.generation.logprobs import chat_logprobs, prompt_logprobs
+from stretto.server.generation.reply import OpenAIReply
+from stretto.server.pipelines.request import answer_by_pipeline
+from stretto.server.reading.fields import read_body, receive_fields
+from stretto.server.sending.delivery import Delivery
+from stretto.server.served.model import ServedGraph
 
 router = APIRouter()
 

@@ -14,9 +14,11 @@ from stretto.front.prompts import RawPrompt
 from stretto.front.record import RequestRecord
 from stretto.front.submission import Submission
 from stretto.params import MAX_LOGPROBS, SamplingParams
-from stretto.server.delivery import Delivery
-from stretto.server.exchange import Exchange
-from stretto.server.fields import (
+from stretto.server.core.exchange import Exchange
+from stretto.server.generation.logprobs import CompletionLogprobs, prompt_logprobs
+from stretto.server.generation.reply import OpenAIReply
+from stretto.server.limits import MOST_SEQUENCES
+from stretto.server.reading.fields import (
     Contents,
     Fields,
     GenerationBody,
@@ -25,10 +27,13 @@ from stretto.server.fields import (
     receive_fields,
     split_contents,
 )
-from stretto.server.limits import MOST_SEQUENCES
-from stretto.server.logprobs import CompletionLogprobs, prompt_logprobs
-from stretto.server.reply import OpenAIReply
-from stretto.server.unsupported import refuse_listed, refuse_tools, refuse_unsupported, unsupported
+from stretto.server.reading.unsupported import (
+    refuse_listed,
+    refuse_tools,
+    refuse_unsupported,
+    unsupported,
+)
+from stretto.server.sending.delivery import Delivery
 
 router = APIRouter()
 

@@ -10,7 +10,7 @@ from stretto.errors import RequestError
 from stretto.front.intake import Intake
 from stretto.front.prompts import RawPrompt
 from stretto.front.retrieval.jobs import Embedding, Vector
-from stretto.server.fields import Contents, split_contents
+from stretto.server.reading.fields import Contents, split_contents
 from stretto.server.retrieval import PoolingBody, Work, answer, check_size, receive_body
 
 router = APIRouter()

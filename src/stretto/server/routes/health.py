@@ -3,8 +3,8 @@
 from fastapi import APIRouter, Request, Response
 
 from stretto.errors import EngineError
-from stretto.server.responses import JSONResponse
-from stretto.server.service import Service
+from stretto.server.core.service import Service
+from stretto.server.sending.responses import JSONResponse
 
 IS_PUBLIC = True
 

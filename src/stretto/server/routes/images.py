@@ -11,13 +11,13 @@ from stretto.errors import RequestError
 from stretto.outputs import OmniRequestOutput
 from stretto.pipeline.request import PipelineRequest
 from stretto.pipeline.run import Run
-from stretto.server.events import event
-from stretto.server.exchange import Exchange
-from stretto.server.fields import read_body, receive_fields
-from stretto.server.pictures import ImageFormat, as_base64, as_data_url
-from stretto.server.responses import JSONResponse
-from stretto.server.run_delivery import RunDelivery
-from stretto.server.unsupported import refuse_listed
+from stretto.server.core.exchange import Exchange
+from stretto.server.media.pictures import ImageFormat, as_base64, as_data_url
+from stretto.server.reading.fields import read_body, receive_fields
+from stretto.server.reading.unsupported import refuse_listed
+from stretto.server.sending.events import event
+from stretto.server.sending.responses import JSONResponse
+from stretto.server.sending.run_delivery import RunDelivery
 
 router = APIRouter()
 

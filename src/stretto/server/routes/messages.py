@@ -3,12 +3,12 @@
 from fastapi import APIRouter, Request, Response
 
 from stretto.errors import RequestError
-from stretto.server.body import aside_if_large
-from stretto.server.delivery import Delivery
 from stretto.server.dialects.anthropic_reply import MessagesReply, in_anthropics_words
 from stretto.server.dialects.anthropic_request import MessagesBody, translate
-from stretto.server.fields import read_body, receive_fields
-from stretto.server.responses import JSONResponse
+from stretto.server.reading.body import aside_if_large
+from stretto.server.reading.fields import read_body, receive_fields
+from stretto.server.sending.delivery import Delivery
+from stretto.server.sending.responses import JSONResponse
 
 router = APIRouter()
 

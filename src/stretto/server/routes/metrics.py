@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 from prometheus_client.core import Metric
 
-from stretto.server.service import Service
+from stretto.server.core.service import Service
 from stretto.server.watch.load import cache_use
 from stretto.server.watch.metrics import render
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from stretto.server.choice import Entry
+from stretto.server.core.service import Service
 from stretto.server.demand.offer import Offer
-from stretto.server.model import ServedModel
-from stretto.server.responses import JSONResponse
-from stretto.server.service import Service
+from stretto.server.sending.responses import JSONResponse
+from stretto.server.served.choice import Entry
+from stretto.server.served.model import ServedModel
 
 router = APIRouter()
 

@@ -7,14 +7,23 @@ from fastapi import APIRouter, Request, Response
 
 from stretto.params import SAMPLING_NUMBERS, SamplingParams
 from stretto.server.app import route_families
-from stretto.server.chat_body import ChatBody
+from stretto.server.core.service import Service
+from stretto.server.description.loose_shapes import Conversation, Structure, Upload
+from stretto.server.description.spec import (
+    EVENTS,
+    FORM,
+    JSON,
+    TEXT,
+    Operation,
+    build_spec,
+    shape_of,
+)
 from stretto.server.dialects.anthropic_request import MessagesBody
 from stretto.server.dialects.responses_request import ResponsesBody
-from stretto.server.fields import PLAIN_PARAMS
-from stretto.server.loose_shapes import Conversation, Structure, Upload
-from stretto.server.openapi import EVENTS, FORM, JSON, TEXT, Operation, build_spec, shape_of
+from stretto.server.generation.chat_body import ChatBody
 from stretto.server.options import ServerOptions
-from stretto.server.pipeline_chat import PipelineBody
+from stretto.server.pipelines.request import PipelineBody
+from stretto.server.reading.fields import PLAIN_PARAMS
 from stretto.server.routes.adapters import LoadBody, UnloadBody
 from stretto.server.routes.audio import AudioBody
 from stretto.server.routes.completions import CompletionBody
@@ -23,7 +32,6 @@ from stretto.server.routes.images import ImageBody
 from stretto.server.routes.rerank import RerankBody
 from stretto.server.routes.speech import SpeechBody
 from stretto.server.routes.tokenize import DetokenizeBody, TokenizeBody
-from stretto.server.service import Service
 from stretto.stages.diffuse.params import ImageParams
 from stretto.stages.speak.params import SpeechParams
 

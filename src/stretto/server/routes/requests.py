@@ -6,11 +6,11 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 
 from stretto.outputs import RequestStatus
-from stretto.server.errors import HTTPError
-from stretto.server.exchange import Exchange, Tokens
-from stretto.server.guard import Key
-from stretto.server.responses import JSONResponse
-from stretto.server.service import Service
+from stretto.server.core.exchange import Exchange, Tokens
+from stretto.server.core.guard import Key
+from stretto.server.core.service import Service
+from stretto.server.sending.errors import HTTPError
+from stretto.server.sending.responses import JSONResponse
 from stretto.server.watch.load import cache_use
 
 IS_CONTROL = True

@@ -10,8 +10,8 @@ from stretto.errors import RequestError
 from stretto.front.intake import Intake
 from stretto.front.retrieval.inputs import TO_THE_LIMIT
 from stretto.front.retrieval.jobs import Scoring, Vector
+from stretto.server.reading.unsupported import unsupported
 from stretto.server.retrieval import PoolingBody, Work, answer, check_size, receive_body
-from stretto.server.unsupported import unsupported
 
 router = APIRouter()
 

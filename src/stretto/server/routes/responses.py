@@ -2,11 +2,11 @@
 
 from fastapi import APIRouter, Request, Response
 
-from stretto.server.body import aside_if_large
-from stretto.server.delivery import Delivery
 from stretto.server.dialects.responses_reply import ResponsesReply
 from stretto.server.dialects.responses_request import ResponsesBody, translate
-from stretto.server.fields import read_body, receive_fields
+from stretto.server.reading.body import aside_if_large
+from stretto.server.reading.fields import read_body, receive_fields
+from stretto.server.sending.delivery import Delivery
 
 router = APIRouter()
 

@@ -13,15 +13,15 @@ from stretto.outputs import OmniRequestOutput
 from stretto.pipeline.nodes.speak import SpeakNode
 from stretto.pipeline.pieces import value_of
 from stretto.pipeline.request import PipelineRequest
-from stretto.server.catalogue import Catalogue
+from stretto.server.core.exchange import Exchange
 from stretto.server.demand.offer import Offer
-from stretto.server.events import DONE, event
-from stretto.server.exchange import Exchange
-from stretto.server.fields import read_body, receive_fields
-from stretto.server.model import ServedGraph, ServedModel
-from stretto.server.run_delivery import RunDelivery
-from stretto.server.unsupported import refuse_listed
-from stretto.server.voices import Voice, choose_speaker, voice_name
+from stretto.server.media.voices import Voice, choose_speaker, voice_name
+from stretto.server.reading.fields import read_body, receive_fields
+from stretto.server.reading.unsupported import refuse_listed
+from stretto.server.sending.events import DONE, event
+from stretto.server.sending.run_delivery import RunDelivery
+from stretto.server.served.catalogue import Catalogue
+from stretto.server.served.model import ServedGraph, ServedModel
 from stretto.stages.speak.params import VoiceTraits
 
 router = APIRouter()

@@ -8,13 +8,13 @@ from fastapi import APIRouter, Request, Response
 
 from stretto.errors import RequestError
 from stretto.models.model import Task
-from stretto.server.chat_request import count_chat
-from stretto.server.errors import HTTPError
-from stretto.server.exchange import Exchange
-from stretto.server.fields import read_body, receive_fields
-from stretto.server.model import ServedModel
-from stretto.server.responses import JSONResponse
-from stretto.server.unsupported import refuse_unsupported, unsupported
+from stretto.server.core.exchange import Exchange
+from stretto.server.generation.chat_request import count_chat
+from stretto.server.reading.fields import read_body, receive_fields
+from stretto.server.reading.unsupported import refuse_unsupported, unsupported
+from stretto.server.sending.errors import HTTPError
+from stretto.server.sending.responses import JSONResponse
+from stretto.server.served.model import ServedModel
 from stretto.text.tokenizer import check_prompt_size
 
 router = APIRouter()

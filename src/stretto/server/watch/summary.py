@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from stretto.outputs import RequestMetrics
-from stretto.server.exchange import Exchange, Tokens
+from stretto.server.core.exchange import Exchange, Tokens
 
 Outcome = Literal["ok", "refused", "failed", "cancelled", "hung_up"]
 

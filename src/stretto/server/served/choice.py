@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from stretto.errors import RequestError
 from stretto.front.tasks import Use, describe_use, wrong_use
 from stretto.server.demand.offer import Offer
-from stretto.server.model import Served
+from stretto.server.served.model import Served
 
 Entry = Served | Offer
 

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 if TYPE_CHECKING:
-    from stretto.server.service import Service
+    from stretto.server.core.service import Service
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -10,9 +10,9 @@ from starlette.requests import Request
 
 from stretto.config import format_bytes
 from stretto.errors import RequestError
-from stretto.server.errors import HTTPError
-from stretto.server.exchange import Exchange
+from stretto.server.core.exchange import Exchange
 from stretto.server.limits import MOST_BODY_BYTES, MOST_JSON_VALUES, check_depth, too_deep
+from stretto.server.sending.errors import HTTPError
 from stretto.text.tokenizer import well_formed
 
 _T = TypeVar("_T")

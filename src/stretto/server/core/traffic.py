@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from stretto.config import format_bytes
-from stretto.server.errors import HTTPError
-from stretto.server.exchange import Exchange
-from stretto.server.guard import Key
+from stretto.server.core.exchange import Exchange
+from stretto.server.core.guard import Key
 from stretto.server.limits import MOST_OPEN_BYTES
+from stretto.server.sending.errors import HTTPError
 
 
 class Traffic:

@@ -10,10 +10,10 @@ from starlette.types import Receive, Scope, Send
 from stretto.front.async_engine import AsyncEngine
 from stretto.front.record import RequestRecord
 from stretto.front.submission import Submission
-from stretto.server.errors import HTTPError, as_http, error_response, note_error
-from stretto.server.events import EVENT_HEADERS, Heart, id_header
-from stretto.server.hang_up import wait_for_hang_up
-from stretto.server.responses import JSONResponse
+from stretto.server.sending.errors import HTTPError, as_http, error_response, note_error
+from stretto.server.sending.events import EVENT_HEADERS, Heart, id_header
+from stretto.server.sending.hang_up import wait_for_hang_up
+from stretto.server.sending.responses import JSONResponse
 
 _T = TypeVar("_T")
 

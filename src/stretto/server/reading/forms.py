@@ -8,7 +8,7 @@ from starlette.requests import Request
 
 from stretto.config import format_bytes
 from stretto.errors import RequestError
-from stretto.server.errors import HTTPError
+from stretto.server.sending.errors import HTTPError
 
 _MOST_FIELDS = 64
 

@@ -6,8 +6,8 @@ import msgspec
 
 from stretto.errors import RequestError
 from stretto.params import MAX_LOGPROBS, SamplingParams
-from stretto.server.fields import Fields, GenerationBody, read_params
-from stretto.server.unsupported import refuse_unsupported, unsupported
+from stretto.server.reading.fields import Fields, GenerationBody, read_params
+from stretto.server.reading.unsupported import refuse_unsupported, unsupported
 from stretto.text.chat import ChatTemplate
 from stretto.text.effort import effort_variables
 

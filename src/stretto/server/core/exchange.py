@@ -19,15 +19,15 @@ from stretto.outputs import RequestMetrics, RequestStatus
 from stretto.pipeline.graph import Graph
 from stretto.pipeline.request import PipelineRequest
 from stretto.pipeline.run import Run
-from stretto.server.catalogue import Served
-from stretto.server.errors import ERROR_KEY, HTTPError
-from stretto.server.guard import Key
+from stretto.server.core.guard import Key
+from stretto.server.core.work import ModelWork, RunWork, Work
 from stretto.server.limits import check_sizes
-from stretto.server.model import ServedGraph, ServedModel
-from stretto.server.work import ModelWork, RunWork, Work
+from stretto.server.sending.errors import ERROR_KEY, HTTPError
+from stretto.server.served.catalogue import Served
+from stretto.server.served.model import ServedGraph, ServedModel
 
 if TYPE_CHECKING:
-    from stretto.server.service import Service
+    from stretto.server.core.service import Service
 
 SCOPE_KEY = "stretto.exchange"
 

@@ -12,11 +12,11 @@ from stretto.front.async_engine import AsyncEngine
 from stretto.front.open_request import OpenRequest
 from stretto.front.prompts import ChatPrompt
 from stretto.front.submission import Submission
-from stretto.server.chat_body import ChatBody, read_chat_params, read_template_kwargs
-from stretto.server.exchange import Exchange
-from stretto.server.fields import Fields, read_body
-from stretto.server.hang_up import unless_hung_up
-from stretto.server.model import ServedModel
+from stretto.server.core.exchange import Exchange
+from stretto.server.generation.chat_body import ChatBody, read_chat_params, read_template_kwargs
+from stretto.server.reading.fields import Fields, read_body
+from stretto.server.sending.hang_up import unless_hung_up
+from stretto.server.served.model import ServedModel
 
 
 @dataclass(frozen=True)

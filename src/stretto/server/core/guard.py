@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
 
-from stretto.server.errors import HTTPError
 from stretto.server.options import ServerOptions
+from stretto.server.sending.errors import HTTPError
 
 logger = logging.getLogger("stretto")
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from stretto.server.transcript import Format
+from stretto.server.media.transcript import Format
 
 _Name = Annotated[str, Meta(min_length=1)]
 

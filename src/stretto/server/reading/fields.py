@@ -12,9 +12,9 @@ from starlette.requests import Request
 from stretto.errors import RequestError
 from stretto.front.transfer import KEY
 from stretto.params import RequestOutputKind, SamplingParams
-from stretto.server.body import receive_json
+from stretto.server.generation.response_format import read_response_format
 from stretto.server.limits import check_sizes
-from stretto.server.response_format import read_response_format
+from stretto.server.reading.body import receive_json
 
 Fields = dict[str, Any]
 Contents = str | list[str | int | list[int]]  # a text, its token ids, or a list of either

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from stretto.errors import RequestError
-from stretto.server.guard import Key
+from stretto.server.core.guard import Key
 
 _KEPT_S = 24 * 3600
 _MOST_CHARACTERS = 2**24

@@ -12,7 +12,7 @@ from stretto.front.tasks import Use
 from stretto.loading.adapter import ADAPTER_FILES
 from stretto.pipeline.graph import Graph
 from stretto.pipeline.spec import single_stage
-from stretto.server.abilities import Abilities
+from stretto.server.served.abilities import Abilities
 from stretto.startup import Engine, Wanted
 from stretto.text.templates import DEFAULT
 

@@ -10,9 +10,9 @@ from stretto.engine.request import AdapterSource
 from stretto.front.async_engine import AsyncEngine
 from stretto.front.submission import Submission
 from stretto.outputs import RequestMetrics
-from stretto.server.errors import HTTPError
-from stretto.server.events import DONE, KEEP_ALIVE, event, json_line
-from stretto.server.fields import GenerationBody
+from stretto.server.reading.fields import GenerationBody
+from stretto.server.sending.errors import HTTPError
+from stretto.server.sending.events import DONE, KEEP_ALIVE, event, json_line
 
 
 def usage(counts: Sequence[RequestMetrics]) -> dict[str, Any]:

@@ -16,13 +16,13 @@ from stretto.outputs import OmniRequestOutput, RequestOutput
 from stretto.pipeline.graph import Stage
 from stretto.pipeline.pieces import value_of
 from stretto.pipeline.run import Run
-from stretto.server.chat_body import ChatBody
-from stretto.server.chat_message import reasoning_fields
-from stretto.server.events import DONE, event
-from stretto.server.model import ServedGraph
-from stretto.server.pictures import as_data_url
-from stretto.server.reply import usage
-from stretto.server.responses import JSONResponse
+from stretto.server.generation.chat_body import ChatBody
+from stretto.server.generation.chat_message import reasoning_fields
+from stretto.server.generation.reply import usage
+from stretto.server.media.pictures import as_data_url
+from stretto.server.sending.events import DONE, event
+from stretto.server.sending.responses import JSONResponse
+from stretto.server.served.model import ServedGraph
 
 _SILENCE = Audio(np.empty(0, np.float32), RATE)
 

@@ -9,14 +9,14 @@ from itertools import islice
 
 from stretto.front.tasks import Use, wrong_use
 from stretto.pipeline.graph import Graph
-from stretto.server.choice import Entry, best_suited, fit, is_stand_in, only_one
 from stretto.server.demand.offer import Offer
 from stretto.server.demand.residents import Residents
 from stretto.server.demand.shelf import NOTHING_ON_DISK, Shelf
-from stretto.server.errors import HTTPError
 from stretto.server.lineup import Lineup
-from stretto.server.model import Served, ServedGraph, ServedModel, serve_engine
 from stretto.server.options import ServerOptions
+from stretto.server.sending.errors import HTTPError
+from stretto.server.served.choice import Entry, best_suited, fit, is_stand_in, only_one
+from stretto.server.served.model import Served, ServedGraph, ServedModel, serve_engine
 from stretto.startup import Engine, Fleet
 
 __all__ = ["Catalogue", "Served"]

@@ -6,7 +6,7 @@ To ignore one would be to answer a different question than the client asked.
 from collections.abc import Mapping
 
 from stretto.errors import RequestError
-from stretto.server.fields import Fields, without_nulls
+from stretto.server.reading.fields import Fields, without_nulls
 
 _OLD_TOOLS = "it is the older form of tools and tool_choice, so use those"
 _OLD_GRAMMARS = "it is the older form of structured_outputs, so use that"

@@ -7,12 +7,12 @@ from starlette.requests import Request
 
 from stretto.media.images.access import Access
 from stretto.pipeline.runs import Runs
-from stretto.server.catalogue import Catalogue
-from stretto.server.fronts import Fronts, Question, T
-from stretto.server.guard import Guard
+from stretto.server.core.fronts import Fronts, Question, T
+from stretto.server.core.guard import Guard
+from stretto.server.core.traffic import Traffic
 from stretto.server.options import ServerOptions
-from stretto.server.spoken import SpokenAnswers
-from stretto.server.traffic import Traffic
+from stretto.server.pipelines.spoken import SpokenAnswers
+from stretto.server.served.catalogue import Catalogue
 from stretto.server.watch.log import log_request
 from stretto.server.watch.metrics import Metrics
 from stretto.server.watch.summary import Summary

@@ -7,8 +7,8 @@ from stretto.front.speech.languages import LANGUAGES
 from stretto.front.speech.subtitles import srt, vtt
 from stretto.front.speech.transcriber import Transcriber
 from stretto.outputs import TranscriptionSegment
-from stretto.server.errors import HTTPError
-from stretto.server.events import DONE, KEEP_ALIVE, event
+from stretto.server.sending.errors import HTTPError
+from stretto.server.sending.events import DONE, KEEP_ALIVE, event
 
 Format = Literal["json", "text", "verbose_json", "srt", "vtt"]
 

@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from stretto.errors import EngineError, RequestError, StageError, StrettoError
-from stretto.server.responses import JSONResponse
+from stretto.server.sending.responses import JSONResponse
 
 ERROR_KEY = "stretto.error"  # in a request's scope
 

@@ -10,10 +10,10 @@ from starlette.types import Receive, Scope, Send
 from stretto.errors import StrettoError
 from stretto.outputs import OmniRequestOutput
 from stretto.pipeline.run import Run
-from stretto.server import events
-from stretto.server.errors import as_http, error_response, note_error
-from stretto.server.events import DONE, EVENT_HEADERS, KEEP_ALIVE, UNBUFFERED_HEADERS, Heart
-from stretto.server.hang_up import wait_for_hang_up
+from stretto.server.sending import events
+from stretto.server.sending.errors import as_http, error_response, note_error
+from stretto.server.sending.events import DONE, EVENT_HEADERS, KEEP_ALIVE, UNBUFFERED_HEADERS, Heart
+from stretto.server.sending.hang_up import wait_for_hang_up
 
 
 class RunReply(Protocol):

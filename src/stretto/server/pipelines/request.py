@@ -18,18 +18,18 @@ from stretto.pipeline.nodes.diffuse import DiffuseNode
 from stretto.pipeline.nodes.generate import GenerateNode
 from stretto.pipeline.nodes.speak import SpeakNode
 from stretto.pipeline.request import PipelineRequest
-from stretto.server.chat_body import ChatBody, read_chat_params, read_template_kwargs
-from stretto.server.exchange import Exchange
-from stretto.server.fields import PLAIN_PARAMS, Fields, read_body, without_nulls
-from stretto.server.guard import Key
-from stretto.server.hang_up import unless_hung_up
-from stretto.server.model import ServedGraph
-from stretto.server.pipeline_reply import PipelineReply
-from stretto.server.run_delivery import RunDelivery
-from stretto.server.service import Service
-from stretto.server.spoken import as_text, bare_ids
-from stretto.server.unsupported import refuse_listed, refuse_tools
-from stretto.server.voices import Voice, choose_speaker
+from stretto.server.core.exchange import Exchange
+from stretto.server.core.guard import Key
+from stretto.server.core.service import Service
+from stretto.server.generation.chat_body import ChatBody, read_chat_params, read_template_kwargs
+from stretto.server.media.voices import Voice, choose_speaker
+from stretto.server.pipelines.reply import PipelineReply
+from stretto.server.pipelines.spoken import as_text, bare_ids
+from stretto.server.reading.fields import PLAIN_PARAMS, Fields, read_body, without_nulls
+from stretto.server.reading.unsupported import refuse_listed, refuse_tools
+from stretto.server.sending.hang_up import unless_hung_up
+from stretto.server.sending.run_delivery import RunDelivery
+from stretto.server.served.model import ServedGraph
 
 _NOT_SCORED = "a pipeline's answer is not scored"
 _ONE_TURN = "a pipeline answers the user's last message"

@@ -1,0 +1,1 @@
+"""Pictures, transcripts and voices, as the routes name and write them."""
