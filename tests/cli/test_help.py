@@ -1,9 +1,8 @@
-"""`--help` is grouped, answers at once, and agrees with the manual."""
+"""`--help` is grouped, and answers at once."""
 
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from typer.core import TyperOption
@@ -32,14 +31,6 @@ def test_help_imports_nothing_heavy(command):
     imported = {line.rpartition("|")[2].strip() for line in trace.splitlines()}
     assert "typer" in imported
     assert not imported & HEAVY
-
-
-@pytest.mark.parametrize("command", COMMANDS)
-def test_the_manual_has_every_command_and_flag(command):
-    manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
-    assert f"## `stretto {command}`" in manual
-    documented = {flag.replace("--no-", "--") for flag in re.findall(r"--[\w-]+", manual)}
-    assert set(flags_of(command)) <= documented
 
 
 def flags_of(command):

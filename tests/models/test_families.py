@@ -246,7 +246,7 @@ def test_gpt2_as_openai_saved_it_takes_an_adapter_that_peft_made(small_model, co
 
 
 def test_the_family_that_the_docs_add_agrees_with_transformers(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "extending.md").read_text("utf-8")
     module, row, recipe = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     seed_oss = ModuleType("seed_oss")
     exec(module, vars(seed_oss))
