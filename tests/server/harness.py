@@ -30,6 +30,7 @@ MODEL = "smol"
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 QUESTION = [{"role": "user", "content": "Name the capital of France."}]
+ABORTED = ("length", "abort")  # the `ending_of` a cancelled request
 # The least that each route for generating text needs.
 BODIES = {CHAT: {"messages": QUESTION}, COMPLETIONS: {"prompt": "Once upon a time"}}
 
@@ -100,6 +101,11 @@ def text_of(choice):
     """The text of a choice, from either route, streamed or not."""
     message = choice.get("message") or choice.get("delta")
     return message["content"] if message else choice["text"]
+
+
+def ending_of(reply):
+    """Why the first choice of a client's reply or chunk has ended."""
+    return reply.choices[0].finish_reason, reply.choices[0].stop_reason
 
 
 def pieces_of(chunks, index=0):

@@ -87,3 +87,41 @@ def test_one_requests_failure_is_a_500_with_its_cause(server):
     with pytest.raises(openai.APIError, match="a string snapped"):
         list(chat(server, stream=True, extra_body={"vllm_xargs": {"fail_at": 2}}))
     assert "Paris" in chat(server).choices[0].message.content
+
+
+@pytest.mark.parametrize("logprobs", [False, True])
+def test_the_clients_accumulator_joins_choices_of_which_an_earlier_is_held_back(
+    server, vocabulary, logprobs
+):
+    (cat,), (dog,) = (vocabulary.encode(word).ids for word in (" cat", " dog"))
+    fields = {"model": MODEL, "messages": QUESTION, "n": 3, "max_tokens": 3, "logprobs": logprobs}
+    # No answer is long enough for the stop string, but one that begins like it has to wait.
+    fields |= {"stop": " cat" * 4, "extra_body": {"allowed_token_ids": [cat, dog]}}
+    held_back = 0
+    for seed in range(6):
+        sampling = {"temperature": 100, "seed": seed}
+        whole = server.openai.chat.completions.create(**fields, **sampling).choices
+        with server.openai.chat.completions.stream(**fields, **sampling) as stream:
+            joined = stream.until_done().current_completion_snapshot.choices
+        assert [(c.index, c.message.content, c.logprobs) for c in joined] == [
+            (c.index, c.message.content, c.logprobs) for c in whole
+        ]
+        held_back += [c.message.content[:4] for c in whole[:2]] == [" cat", " dog"]
+    assert held_back
+
+
+def test_an_error_has_the_id_of_its_request(server):
+    for name, fields in (("refused", {"n": 0}), ("failed", {"extra_args": {"fail_at": 0}})):
+        with pytest.raises(openai.APIStatusError) as caught:
+            chat(server, extra_body=fields | {"request_id": name})
+        assert caught.value.request_id == f"chatcmpl-{name}"
+
+
+def test_no_character_of_an_answer_breaks_an_event(server, say):
+    text = "a\rb\r\nc\n\ndata: [DONE]\n\n: d\0e\x85f\u2028g\u2029h\x0b\x0c\x1c"
+    fields = {"model": MODEL, "messages": QUESTION, "logprobs": True, "extra_body": say(text)}
+    chunks = server.openai.chat.completions.create(**fields, stream=True)
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == text
+    create = server.openai.chat.completions.with_raw_response.create
+    sent = create(**fields, stream=True).http_response.read().decode()
+    assert sent.splitlines() == sent.split("\n")[:-1]  # whichever rule a client cuts lines by

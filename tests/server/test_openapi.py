@@ -5,10 +5,11 @@ import schemathesis
 
 from stretto.server.app import route_families
 from stretto.server.description.spec import JSON, build_spec
+from stretto.server.generation.params import PLAIN_PARAMS
 from stretto.server.options import ServerOptions
-from stretto.server.reading.fields import PLAIN_PARAMS
 from stretto.server.routes.openapi import OPERATIONS
-from tests.server.harness import CHAT
+from tests.server.harness import CHAT, COMPLETIONS, QUESTION
+from tests.support.chat_templates import CLOCK
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +25,6 @@ def test_every_route_is_described_with_its_body(tmp_path):
     families = route_families(ServerOptions(lora_dir=tmp_path))
     spec = build_spec(families, OPERATIONS)
     routes = [route for family in families for route in family.router.routes]
-    routes = [route for route in routes if route.include_in_schema]  # all but the playground
     assert {route.path_format for route in routes} == OPERATIONS.keys() == spec["paths"].keys()
     for route in routes:
         described = spec["paths"][route.path_format]
@@ -50,7 +50,26 @@ def test_the_sampling_fields_have_the_bounds_that_are_enforced(server, spec):
 
 def test_only_the_probes_are_marked_as_open(spec):
     operations = [(path, each) for path, own in spec["paths"].items() for each in own.values()]
+    operations = [(path, each) for path, each in operations if each["tags"] != ["playground"]]
     assert {path for path, each in operations if each.get("security") == []} == {
         "/health",
         "/ready",
     }
+
+
+def fields_of(spec, path):
+    return spec["paths"][path]["post"]["requestBody"]["content"][JSON]["schema"]["properties"]
+
+
+def test_tokenize_lists_the_fields_that_shape_a_chats_prompt(server, spec):
+    def count(**fields):
+        return server.http.post("/tokenize", json={"messages": QUESTION} | fields).json()["count"]
+
+    shaping = {"add_generation_prompt": False, "tools": [CLOCK]}
+    assert all(count(**{name: value}) != count() for name, value in shaping.items())
+    assert fields_of(spec, "/tokenize").keys() >= shaping.keys()
+
+
+def test_a_field_that_a_route_always_refuses_is_not_listed(server, spec):
+    assert server.refusal(COMPLETIONS, thinking_token_budget=1)["param"] == "thinking_token_budget"
+    assert "thinking_token_budget" not in fields_of(spec, COMPLETIONS)

@@ -4,10 +4,20 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
 import pytest
+from openai.types.chat import ChatCompletion
 
 from stretto.config import EngineConfig
 from stretto.server.sending import events as server_events
-from tests.server.harness import BODIES, CHAT, COMPLETIONS, MODEL, serving_on_a_thread, wait_for
+from tests.server.harness import (
+    ABORTED,
+    BODIES,
+    CHAT,
+    COMPLETIONS,
+    MODEL,
+    ending_of,
+    serving_on_a_thread,
+    wait_for,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of /v1/completions
 
@@ -75,14 +85,14 @@ def test_a_long_prompt_shows_as_prefill_and_is_cancelled_with_no_text(server):
         wait_for(lambda: tell(server, id_of(stream), "resume") == "prefill")
         tell(server, id_of(stream), "cancel")
         (chunk,) = stream
-    assert (chunk.choices[0].text, chunk.choices[0].finish_reason) == ("", "abort")
+    assert (chunk.choices[0].text, ending_of(chunk)) == ("", ABORTED)
 
 
 def test_a_cancelled_stream_ends_every_choice_as_aborted(server, route):
     with create(server, route, ENDLESS, n=2, stream_options={"include_usage": True}) as stream:
         tell(server, next(stream).id, "cancel")
         *chunks, last = stream
-    assert [chunk.choices[0].finish_reason for chunk in chunks[-2:]] == ["abort"] * 2
+    assert list(map(ending_of, chunks[-2:])) == [ABORTED] * 2
     assert 0 < last.usage.completion_tokens < ENDLESS
     wait_for(lambda: server.stats().cache_held_bytes == 0)
 
@@ -93,7 +103,8 @@ def test_a_whole_reply_is_reached_by_the_id_that_its_client_chose(server):
         pending = pool.submit(create, server, CHAT, ENDLESS, stream=False, request_id=chosen)
         wait_for(lambda: tell(server, quote(f"chatcmpl-{chosen}"), "cancel") == "cancelled")
         reply = pending.result()
-    assert (reply.id, reply.choices[0].finish_reason) == (f"chatcmpl-{chosen}", "abort")
+    assert (reply.id, ending_of(reply)) == (f"chatcmpl-{chosen}", ABORTED)
+    ChatCompletion.model_validate(reply.to_dict(warnings=False))
     assert reply._request_id == quote(reply.id)
 
 

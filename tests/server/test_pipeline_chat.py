@@ -10,7 +10,15 @@ import soundfile
 from benchmarks.speech import word_error_rate
 from stretto.config import EngineConfig
 from stretto.server.lineup import Lineup
-from tests.server.harness import CHAT, QUESTION, ROOT, serving_on_a_thread, wait_for
+from tests.server.harness import (
+    ABORTED,
+    CHAT,
+    QUESTION,
+    ROOT,
+    ending_of,
+    serving_on_a_thread,
+    wait_for,
+)
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM = {"role": "system", "content": "Answer briefly."}
@@ -188,7 +196,7 @@ def test_pause_cancel_and_hanging_up_reach_every_stage(server):
         server.http.post(f"{control}/resume")
         wait_for(lambda: loads(server)[0])
         server.http.post(f"{control}/cancel")
-        assert list(stream)[-1].choices[0].finish_reason == "abort"
+        assert ending_of(list(stream)[-1]) == ABORTED
     assert loads(server) == (0, 0)
     with server.create(messages=QUESTION, **long) as stream:
         next(iter(stream))
@@ -219,3 +227,17 @@ def test_users_own_stages_give_text_images_and_errors(server):
     with pytest.raises(openai.InternalServerError, match=r"shout failed: .*sore throat"):
         server.create(**asked, extra_body={"stage_params": {"shout": {"fail": True}}})
     assert server.http.get("/health").status_code == 200
+
+
+def test_a_stream_numbers_its_images_and_nulls_its_usage_until_the_last_chunk(server):
+    dot = "data:image/gif;base64,R0lGODlhAQABAIAAAP///wAAACwAAAAAAQABAAACAkQBADs="
+    content = [{"type": "text", "text": "a b"}, *[{"type": "image_url", "image_url": dot}] * 2]
+    asked = {"model": "parts", "messages": [{"role": "user", "content": content}]}
+    asked |= {"modalities": ["text", "image"], "stream_options": {"include_usage": True}}
+    with server.openai.chat.completions.stream(**asked) as stream:
+        *chunks, last = (event.chunk.to_dict() for event in stream if event.type == "chunk")
+        images = stream.get_final_completion().choices[0].message.images
+    # The client joins lists of objects from several chunks only by this member.
+    assert [image["index"] for image in images] == [0, 1]
+    assert {chunk["usage"] for chunk in chunks} == {None}
+    assert last["usage"]["total_tokens"] == 0

@@ -26,7 +26,7 @@ FUNCTION = {"type": "function", "function": {"name": "weather"}}
         dict.fromkeys(OPTIONAL.split()),
         {"tools": [], "tool_choice": "none", "stop": "", "suffix": "", "best_of": 1},
         {"response_format": {"type": "text", "json_schema": None}},
-        {"modalities": ["text"], "store": False},
+        {"modalities": ["text"], "store": False, "include_reasoning": True},
         {"stream_options": {"include_usage": None}, "logit_bias": {}, "stop": [""]},
         {"colour": "blue", "output_kind": 7, "user": "me", "parallel_tool_calls": True},
     ],
@@ -51,6 +51,10 @@ def test_nulls_and_empty_or_unknown_fields_are_as_if_absent(server, route, field
         ("modalities", ["text", "audio"]),
         ("web_search_options", {}),
         ("guided_regex", "a+"),
+        ("logprob_token_ids", [5]),
+        ("repetition_detection", {"max_pattern_size": 2, "min_count": 2}),
+        ("return_prompt_text", True),
+        ("stage_params", {"mouth": {"speed": 2}}),
         ("logits_processors", ["os:system"]),
         ("kv_transfer_params", {"do_remote_decode": True}),
         ("extra_args", {"kv_transfer_params": {"do_remote_decode": True}}),
@@ -99,6 +103,7 @@ def test_what_cannot_be_honoured_is_a_400_by_name_before_any_event(server, route
         (CHAT, "top_logprobs", 2),
         (CHAT, "max_completion_tokens", -1),
         (CHAT, "echo", True),
+        (CHAT, "include_reasoning", False),
         (CHAT, "prompt_logprobs", 1),
     ],
 )
@@ -195,8 +200,9 @@ def test_include_usage_adds_one_last_chunk_without_choices(server, route):
     *chunks, last = server.chunks(route, n=2, stream_options={"include_usage": True})
     assert last["choices"] == []
     assert last["usage"]["total_tokens"] == usage["total_tokens"]
-    assert all(chunk["choices"] and "usage" not in chunk for chunk in chunks)
-    assert all(chunk["choices"] for chunk in server.chunks(route))
+    assert all(chunk["choices"] and chunk.get("usage") is None for chunk in chunks)
+    assert {"usage" in chunk for chunk in chunks} == {route == CHAT}  # as in OpenAI's schemas
+    assert all(chunk["choices"] and "usage" not in chunk for chunk in server.chunks(route))
 
 
 @pytest.mark.parametrize("fields", [{"temperature": 1e-4}, {"top_p": 0}, {"top_k": 1}])

@@ -7,11 +7,13 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 import openai
 import pytest
 import soundfile
+from openai.types import AudioModel, ImageModel
 from PIL import Image
 
 from benchmarks.speech import word_error_rate
@@ -19,6 +21,7 @@ from stretto import LLM, ConfigError, SamplingParams
 from stretto.config import EngineConfig
 from stretto.media.recording import Recording
 from stretto.server.lineup import Lineup
+from stretto.server.served.choice import is_stand_in
 from tests.server.harness import CHAT, QUESTION, serving_on_a_thread, wait_for
 from tests.support.diffusion import (
     DDPM,
@@ -102,7 +105,7 @@ def test_a_request_that_names_no_model_gets_the_only_one_of_its_kind(server, fol
 
 
 def test_a_model_that_is_ambiguous_unknown_or_of_another_kind_is_refused(server):
-    for name in (None, "dall-e-3", "gpt-image-1-mini"):
+    for name in (None, "dall-e-3", "gpt-image-1-mini", "chatgpt-image-latest"):
         assert "paint, cifar" in refusal(server, IMAGES, prompt="a", model=name)["message"]
     assert (
         "use /v1/audio/speech" in refusal(server, CHAT, messages=QUESTION, model="voice")["message"]
@@ -259,6 +262,8 @@ def test_previews_are_streamed_before_the_image(server, folders):
         {"prompt": 5},
         {"num_inference_steps": 5000},
         {"quality": "hd"},
+        {"complexity": "high"},
+        {"frame_count": 4},
         {"output_format": "gif"},
         {"guidance_scale": 2, "model": "cifar"},
     ],
@@ -290,3 +295,8 @@ def test_an_image_is_paused_and_cancelled_while_a_chat_goes_on(server, folders):
         assert server.stats_of("paint").running == 0 and not paused.done()
     expected = reference_images(folders["paint"], 4, prompt="a cat", num_inference_steps=100)
     assert largest_difference(pixels(paused.result().data), expected) <= 2
+
+
+@pytest.mark.parametrize(("use", "names"), [("transcribe", AudioModel), ("diffuse", ImageModel)])
+def test_each_name_that_the_client_knows_for_a_route_stands_in(use, names):
+    assert [name for name in get_args(names) if not is_stand_in(name, use)] == []

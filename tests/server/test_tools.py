@@ -7,7 +7,7 @@ import jsonschema
 import pydantic
 import pytest
 
-from tests.server.harness import CHAT, MODEL, pieces_of, serving, text_of
+from tests.server.harness import CHAT, MODEL, QUESTION, pieces_of, serving, text_of
 from tests.support.chat_templates import CLOCK, THINKER, WEATHER, written
 from tests.worker.puppet import PUPPET
 
@@ -105,7 +105,7 @@ def test_thinking_text_and_calls_come_apart(thinker, say, stream):
     script = say("<think>\nHm.\n</think>\n\nOne moment.\n" + written("hermes", CALLS))
     choice = complete(thinker, stream, tools=[WEATHER, CLOCK], extra_body=script)
     message = choice.message
-    assert (message.reasoning, message.reasoning_content) == ("Hm.", "Hm.")
+    assert message.model_extra == {"reasoning": "Hm."}
     assert (message.content, calls_of(choice)) == ("One moment.", CALLS)
     assert choice.finish_reason == "tool_calls"
 
@@ -203,3 +203,15 @@ def test_with_thinking_off_the_schema_binds_at_once(thinker, fields):
     (choice,) = thinker.answer(CHAT, response_format=FORMAT, max_tokens=60, **fields)["choices"]
     assert "reasoning" not in choice["message"]
     jsonschema.validate(json.loads(text_of(choice)), OK)
+
+
+def test_usage_counts_the_thinking_of_every_choice(thinker, say, vocabulary):
+    def thought(text):
+        reply = thinker.openai.chat.completions.create(
+            model=MODEL, messages=QUESTION, n=2, extra_body=say(text)
+        )
+        return reply.usage.completion_tokens_details.reasoning_tokens
+
+    thinking = "<think>\nHm, snow."
+    assert thought(f"{thinking}\n</think>\n\nCold.") == 2 * len(vocabulary.encode(thinking).ids)
+    assert thought("Cold.") == 0

@@ -118,7 +118,7 @@ def impatient(smollm):
 def test_a_request_that_is_left_paused_counts_as_cancelled(impatient):
     with impatient.http.stream("POST", CHAT, json=ENDLESS) as stream:
         impatient.http.post(f"/v1/requests/{stream.headers['x-request-id']}/pause")
-        assert b'"finish_reason":"abort"' in stream.read()
+        assert b'"stop_reason":"abort"' in stream.read()
     assert f'outcome="cancelled",route="{CHAT}"' in impatient.http.get("/metrics").text
 
 

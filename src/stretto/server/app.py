@@ -17,6 +17,7 @@ from stretto.server.core.service import Service
 from stretto.server.gate import Gate, require_key, require_room
 from stretto.server.options import ServerOptions
 from stretto.server.sending.errors import ERROR_HANDLERS
+from stretto.server.sending.responses import ID_HEADERS
 from stretto.version import __version__
 
 
@@ -38,5 +39,5 @@ def build_app(service: Service) -> ASGIApp:
     gate = Gate(app, service)
     if not (origins := service.options.allowed_origins):
         return gate
-    exposed = ["x-request-id", "retry-after"]
+    exposed = [*ID_HEADERS, "retry-after", "x-should-retry"]
     return CORSMiddleware(gate, origins, ["*"], ["*"], expose_headers=exposed)

@@ -275,3 +275,26 @@ def test_a_refusal_names_its_own_field_before_any_event(server, fields, named):
     error = anthropic.types.ErrorResponse.model_validate(response.json()).error
     assert error.type == "invalid_request_error"
     assert named in error.message
+
+
+def test_the_client_finds_the_requests_id_in_a_reply_a_stream_and_an_error(server):
+    fields = {"model": MODEL, "messages": QUESTION, "max_tokens": 2}
+    with claude(server) as client:
+        message = client.messages.create(**fields)
+        assert message._request_id == message.id
+        with client.messages.stream(**fields) as stream:
+            assert stream.request_id == stream.get_final_message().id
+        with pytest.raises(anthropic.BadRequestError) as caught:
+            client.messages.create(**fields, extra_body={"top_k": -5, "request_id": "job"})
+    assert caught.value.request_id == caught.value.body["request_id"] == "msg_job"
+
+
+def test_the_models_and_their_errors_fit_the_clients_types(server):
+    with claude(server) as client:
+        (model,) = client.models.list()
+        with pytest.raises(anthropic.NotFoundError) as caught:
+            client.models.retrieve("other")
+    assert anthropic.types.ModelInfo.model_validate(model.to_dict()).max_input_tokens == 256
+    assert anthropic.types.ErrorResponse.model_validate(caught.value.body).error.type == (
+        "not_found_error"
+    )

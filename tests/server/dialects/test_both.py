@@ -4,6 +4,7 @@ import base64
 import time
 
 import pytest
+from anthropic.types import RawMessageDeltaEvent
 
 from stretto.server.dialects.conversation import Conversation
 from stretto.server.sending import events as server_events
@@ -143,7 +144,7 @@ def test_cancelling_ends_the_stream_in_good_order(thinker, dialect, validate):
         *_, closing, before, last = sent
     if dialect == MESSAGES:
         assert (closing["type"], last["type"]) == ("content_block_stop", "message_stop")
-        assert before["delta"]["stop_reason"] == "abort"
+        assert RawMessageDeltaEvent.model_validate(before).delta.stop_reason is None
     else:
         validate(last, "ResponseIncompleteEvent")
         assert (before["item"]["status"], last["response"]["status"]) == ("incomplete", "cancelled")
@@ -155,3 +156,32 @@ def test_a_hang_up_stops_the_work(thinker, dialect):
     steps = thinker.stats().steps
     wait_for(lambda: thinker.stats().running == 0)
     assert thinker.stats().steps - steps < 500
+
+
+def test_vllms_name_for_a_processors_arguments_is_honoured(server, dialect):
+    assert "a string snapped" in post(server, dialect, vllm_xargs={"fail_at": 0}).text
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("structured_outputs", {"regex": "a"}), ("logit_bias", {"5": 100}), ("n", 2)],
+)
+def test_a_chats_field_that_would_change_the_answer_is_refused(server, dialect, name, value):
+    response = post(server, dialect, **{name: value})
+    assert response.status_code == 400
+    assert response.json()["error"]["message"].startswith(f"{name}=")
+
+
+def test_a_heartbeat_in_mid_answer_holds_the_output_so_far(thinker, monkeypatch, validate):
+    monkeypatch.setattr(server_events, "HEARTBEAT_S", 0.05)
+    with thinker.http.stream("POST", RESPONSES, json=body(RESPONSES, **ENDLESS)) as response:
+        sent, text = read_events(response.iter_lines()), ""
+        for event in sent:
+            if text and event["type"] == "response.in_progress":
+                break
+            if not text and "delta" in event:
+                thinker.http.post(f"/v1/requests/{response.headers['x-request-id']}/pause")
+            text += event.get("delta", "")
+    validate(event, "ResponseInProgressEvent")
+    (item,) = event["response"]["output"]
+    assert (item["status"], item["content"][0]["text"]) == ("in_progress", text)

@@ -62,6 +62,7 @@ def test_a_sampled_answer_and_its_usage_are_the_chats(server, stream):
     chat = answer(server, CHAT, messages=[system, *QUESTION], max_tokens=100, **options)
     reply = create(server, stream, instructions="Be brief.", input=ASKED, extra_body=options)
     assert (reply.status, reply.store) == ("completed", False)
+    assert reply.created_at <= reply.completed_at
     assert reply.output_text == chat["choices"][0]["message"]["content"]
     assert reply.usage.input_tokens == chat["usage"]["prompt_tokens"]
     assert reply.usage.output_tokens == chat["usage"]["completion_tokens"]
@@ -218,6 +219,9 @@ def test_defaults_and_nulls_ask_for_nothing(server, validate):
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"background": True}, "background"),
+        ({"prompt_cache_options": {"prewarm": True}}, "prompt_cache_options.prewarm"),
+        ({"reasoning": {"mode": "pro"}}, "reasoning.mode"),
+        ({"image": {"context_compression": "enabled"}}, "image.context_compression"),
         ({"prompt": {"id": "pmpt_1"}}, "prompt"),
         ({"include": ["message.output_text.logprobs"]}, "include"),
         ({"input": []}, "input"),

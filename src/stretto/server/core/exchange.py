@@ -23,8 +23,8 @@ from stretto.server.core.guard import Key
 from stretto.server.core.work import ModelWork, RunWork, Work
 from stretto.server.limits import check_sizes
 from stretto.server.sending.errors import ERROR_KEY, HTTPError
-from stretto.server.served.catalogue import Served
-from stretto.server.served.model import ServedGraph, ServedModel
+from stretto.server.sending.responses import ID_KEY
+from stretto.server.served.model import Served, ServedGraph, ServedModel
 
 if TYPE_CHECKING:
     from stretto.server.core.service import Service
@@ -100,11 +100,15 @@ class Exchange:
         return RequestStatus.PAUSED if self._is_paused else RequestStatus.QUEUED
 
     def name(self, prefix: str, body: NamedBody) -> str:
-        """Gives it its id. As in vLLM, the client may choose the part after the prefix."""
+        """Gives it its id. As in vLLM, the client may choose the part after the prefix.
+
+        A hyphen follows the prefix, unless that ends in an underscore.
+        """
         if self.id is None:
             own = body.request_id or self.request.headers.get("x-request-id") or uuid.uuid4().hex
             check_sizes({"request_id": own})
             self.id = f"{prefix}{'' if prefix.endswith('_') else '-'}{own}"
+            self.request.scope[ID_KEY] = self.id
         return self.id
 
     def salt(self, cache_salt: str | None) -> str | None:

@@ -11,7 +11,6 @@ from stretto.server.core.fronts import Fronts, Question, T
 from stretto.server.core.guard import Guard
 from stretto.server.core.traffic import Traffic
 from stretto.server.options import ServerOptions
-from stretto.server.pipelines.spoken import SpokenAnswers
 from stretto.server.served.catalogue import Catalogue
 from stretto.server.watch.log import log_request
 from stretto.server.watch.metrics import Metrics
@@ -34,16 +33,23 @@ class Service:
         self.access = Access.of(config)
         self.traffic = Traffic(self._most_open)
         self.runs = Runs(config.pause_timeout)
-        self.spoken = SpokenAnswers()
         self.created = int(time.time())
         self.metrics = Metrics()
         self.metrics.follow(catalogue.models.values())
         self._traces = _open_traces(options.otlp_traces_endpoint)
+        self._kept: dict[type, Any] = {}
 
     @staticmethod
     def of(request: Request) -> "Service":
         service: Service = request.app.state.service
         return service
+
+    def kept(self, kind: type[T]) -> T:
+        """This server's one instance of `kind`, for what a route remembers between requests."""
+        if kind not in self._kept:
+            self._kept[kind] = kind()
+        instance: T = self._kept[kind]
+        return instance
 
     async def everywhere(self, question: Question[..., T], *arguments: Any) -> list[T]:
         """The answer of each front, and first that of this one."""

@@ -25,6 +25,19 @@ class ImagePart(Struct, tag="image_url"):
     image_url: ImageURL
 
 
+class Sound(Struct):
+    data: Annotated[str, Meta(description="A file in base64, for a pipeline that listens.")]
+    format: str | None = None
+
+
+class SoundPart(Struct, tag="input_audio"):
+    input_audio: Sound
+
+
+class SpokenAnswer(Struct):
+    id: str
+
+
 class CalledFunction(Struct):
     name: str
     arguments: str
@@ -37,9 +50,13 @@ class ToolCall(Struct, tag="function"):
 
 class Message(Struct):
     role: Literal["user", "system", "developer", "assistant", "tool"]
-    content: str | list[TextPart | ImagePart] | None
+    content: str | list[TextPart | ImagePart | SoundPart] | None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+    name: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    audio: SpokenAnswer | None = None
 
 
 class Function(Struct):
@@ -53,6 +70,30 @@ class Tool(Struct, tag="function"):
     function: Function
 
 
+class Custom(Struct):
+    name: _Name
+    description: str | None = None
+    format: dict[str, Any] | None = None
+
+
+class CustomTool(Struct, tag="custom"):
+    custom: Custom
+
+
+class Namespace(Struct, tag="namespace"):
+    name: _Name
+    tools: list[Tool | CustomTool]
+
+
+class Allowed(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[Tool | CustomTool]
+
+
+class AllowedTools(Struct, tag="allowed_tools"):
+    allowed_tools: Allowed
+
+
 class NamedSchema(Struct):
     schema: dict[str, Any]
     name: str | None = None
@@ -61,6 +102,7 @@ class NamedSchema(Struct):
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    schema: dict[str, Any] | None = None  # llama.cpp's form
 
 
 class StructuredOutputs(Struct):
@@ -80,8 +122,10 @@ class Structure(Struct):
 
 class Conversation(Struct):
     messages: Annotated[list[Message], Meta(min_length=1)]
-    tools: list[Tool] | None = None
-    tool_choice: Literal["auto", "none", "required"] | Tool | None = None
+    tools: list[Tool | CustomTool | Namespace] | None = None
+    tool_choice: Literal["auto", "none", "required"] | Tool | CustomTool | AllowedTools | None = (
+        None
+    )
 
 
 class Upload(Struct):

@@ -44,13 +44,18 @@ class ErrorDetail(msgspec.Struct):
 
 
 class Error(msgspec.Struct):
-    """Anthropic's routes give no `param` or `code`."""
+    """Anthropic's routes give no `param` or `code`, and add `type` and `request_id`."""
 
     error: ErrorDetail
 
 
-def shape_of(params: type, names: Collection[str], bounds: Bounds | None = None) -> type:
-    """The fields of a dataclass that a route hands to it unread."""
+def shape_of(
+    params: type, names: Collection[str], bounds: Bounds | None = None, title: str = ""
+) -> type:
+    """The fields of a dataclass that a route hands to it unread.
+
+    Two shapes of one dataclass need different titles.
+    """
     hints = get_type_hints(params)
     for name, (kind, low, high, is_optional) in (bounds or {}).items():
         limits = msgspec.Meta(extra_json_schema={"minimum": low, "maximum": high})
@@ -61,7 +66,13 @@ def shape_of(params: type, names: Collection[str], bounds: Bounds | None = None)
         for each in dataclasses.fields(params)
         if each.name in names
     ]
-    return msgspec.defstruct(params.__name__, fields)
+    return msgspec.defstruct(title or params.__name__, fields)
+
+
+def part_of(body: type[msgspec.Struct], names: Collection[str]) -> type:
+    """The fields of another route's body that a route reads too. None is required."""
+    fields = (each for each in msgspec.structs.fields(body) if each.name in names)
+    return msgspec.defstruct(f"{body.__name__}Part", [(f.name, f.type, f.default) for f in fields])
 
 
 def build_spec(families: Iterable[ModuleType], operations: Mapping[str, Operation]) -> Schema:
@@ -75,7 +86,7 @@ def build_spec(families: Iterable[ModuleType], operations: Mapping[str, Operatio
     parts = {shape: components.pop(names[shape]) for shape in shapes[1:]}
     paths: dict[str, Schema] = {}
     for family in families:
-        for route in (each for each in family.router.routes if each.include_in_schema):
+        for route in family.router.routes:
             path = route.path_format
             operation = operations.get(path) or Operation(route.name, gives=("*/*",))
             described = _describe(route, operation, parts, refs[0])
@@ -116,6 +127,9 @@ def _describe(
         schema = _merge([parts[shape] for shape in operation.shapes])
         content = {"schema": schema, "example": operation.example}
         described["requestBody"] = {"required": True, "content": {operation.takes: content}}
+        if "request_id" in schema["properties"]:
+            header = {"name": "X-Request-Id", "in": "header", "schema": {"type": "string"}}
+            described["parameters"].append(header)
     return described
 
 

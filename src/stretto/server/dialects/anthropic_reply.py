@@ -10,6 +10,7 @@ from stretto.front.submission import Submission
 from stretto.server.dialects.anthropic_request import MessagesBody
 from stretto.server.dialects.blocks import Block, BlockReply, Json
 from stretto.server.dialects.seal import seal
+from stretto.server.generation.usage import reasoning_tokens
 from stretto.server.sending.errors import HTTPError
 
 _COUNTS = re.compile(r"context length is (?P<most>\d+) tokens.*? has (?P<prompt>\d+) tokens")
@@ -85,7 +86,7 @@ class MessagesReply(BlockReply):
             case "length", _:
                 reason = "model_context_window_exceeded" if self._is_clamped else "max_tokens"
             case _:
-                reason = "abort"  # Anthropic has no word for it
+                reason = None  # it was cancelled, and each of Anthropic's words would be untrue
         return {"stop_reason": reason, "stop_sequence": sequence}
 
     def _input_usage(self) -> Json:
@@ -100,7 +101,7 @@ class MessagesReply(BlockReply):
     def _usage(self) -> Json:
         return self._input_usage() | {
             "output_tokens": self.record.metrics().output_tokens,
-            "output_tokens_details": {"thinking_tokens": self.reasoning_tokens()},
+            "output_tokens_details": {"thinking_tokens": reasoning_tokens(self.request)},
         }
 
 

@@ -15,9 +15,9 @@ from stretto.server.dialects.conversation import (
     text_part,
 )
 from stretto.server.dialects.seal import unseal
-from stretto.server.dialects.translation import SharedBody, Translation
+from stretto.server.dialects.translation import CHAT_ONLY, SharedBody, Translation
 from stretto.server.reading.fields import Fields
-from stretto.server.reading.unsupported import refuse_listed, unsupported
+from stretto.server.reading.unsupported import Refusals, refuse_listed, unsupported
 
 _NAMES = {
     "stop": "stop_sequences",
@@ -27,7 +27,8 @@ _NAMES = {
 }
 _NEVER_EDITED = "a conversation is never shortened here"
 _NO_TOOLS = "the server runs no tools of its own"
-_UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
+_UNSUPPORTED: Refusals = {
+    **CHAT_ONLY,
     "compaction": (_NEVER_EDITED, ()),
     "container": (_NO_TOOLS, ()),
     "mcp_servers": (_NO_TOOLS, ([],)),

@@ -2,9 +2,7 @@
 
 import uuid
 from abc import ABC, abstractmethod
-from bisect import bisect_left
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import Any, Literal
 
 from stretto.front.submission import Submission
@@ -32,9 +30,9 @@ class BlockReply(ABC):
     """A dialect says which events open, extend and close a block. One block is open at a time."""
 
     def __init__(self, submission: Submission) -> None:
-        (self._request,) = submission.requests
+        (self.request,) = submission.requests
         self.id = submission.client_id
-        self.record = self._request.record
+        self.record = self.request.record
         self.blocks: list[Block] = []
         self._has_begun = False
 
@@ -77,18 +75,9 @@ class BlockReply(ABC):
     def encode(self, body: Json) -> bytes:
         return event(body, body["type"])
 
-    def reasoning_tokens(self) -> int:
-        """The answer's tokens up to the last one of its thinking."""
-        (choice,) = self.record.choices
-        if not (thinking := choice.reasoning.encode()):
-            return 0
-        spelt = list(map(self._request.codec.tokenizer.token_bytes, choice.token_ids))
-        end = max(0, b"".join(spelt).find(thinking)) + len(thinking)
-        return min(len(spelt), 1 + bisect_left(list(accumulate(map(len, spelt))), end))
-
     def _advance(self) -> list[Json]:
         events = []
-        for piece in self._request.take():
+        for piece in self.request.take():
             if piece.reasoning:
                 events += self._add(piece.reasoning, "reasoning")
             if piece.text:

@@ -8,6 +8,7 @@ from stretto.front.submission import Submission
 from stretto.server.dialects.blocks import Block, BlockReply, Json, Kind
 from stretto.server.dialects.responses_request import ResponsesBody
 from stretto.server.dialects.seal import seal
+from stretto.server.generation.usage import reasoning_tokens
 from stretto.server.sending.errors import HTTPError
 
 
@@ -61,14 +62,21 @@ class ResponsesReply(BlockReply):
 
     @property
     def heartbeat(self) -> bytes:
-        """Codex gives up on a stream that has only comments."""
-        return self.write([self._in_progress("response.in_progress")])
+        """Codex gives up on a stream that has only comments.
+
+        It has the output so far, since a client may take it in place of what it has gathered.
+        """
+        output = list(map(self._finished_item, self.blocks))
+        output[-1:] = [item | {"status": "in_progress"} for item in output[-1:]]
+        return self.write([self._in_progress("response.in_progress", output)])
 
     def encode(self, body: Json) -> bytes:
         return super().encode(body | {"sequence_number": next(self._numbers)})
 
     def first_events(self) -> list[Json]:
-        return [self._in_progress("response.created"), self._in_progress("response.in_progress")]
+        return [
+            self._in_progress(name, []) for name in ("response.created", "response.in_progress")
+        ]
 
     def opened(self, block: Block) -> list[Json]:
         events = [_item_event("added", block, self._item(block, "in_progress"))]
@@ -91,7 +99,7 @@ class ResponsesReply(BlockReply):
     def failure(self, error: HTTPError) -> bytes:
         code = "server_error" if error.status >= 500 else "invalid_prompt"
         cause = {"code": code, "message": str(error)}
-        response = self.body() | {"status": "failed", "error": cause}
+        response = self.body() | {"status": "failed", "completed_at": None, "error": cause}
         # The schema has the cause at the top, but OpenAI's clients raise only if it is in `error`.
         alarm = {"type": "error", "param": error.param} | cause | error.body()
         return self.write([alarm, {"type": "response.failed", "response": response}])
@@ -100,6 +108,7 @@ class ResponsesReply(BlockReply):
         status, counts = self._status(), self.record.metrics()
         return self._envelope | {
             "status": status,
+            "completed_at": int(time.time()) if status == "completed" else None,
             "incomplete_details": (
                 {"reason": "max_output_tokens"} if status == "incomplete" else None
             ),
@@ -111,7 +120,7 @@ class ResponsesReply(BlockReply):
                     "cache_write_tokens": 0,
                 },
                 "output_tokens": counts.output_tokens,
-                "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens()},
+                "output_tokens_details": {"reasoning_tokens": reasoning_tokens(self.request)},
                 "total_tokens": counts.input_tokens + counts.output_tokens,
             },
         }
@@ -121,8 +130,9 @@ class ResponsesReply(BlockReply):
             return "failed"
         return _STATUSES.get(self.record.choices[0].finish_reason, "completed")
 
-    def _in_progress(self, name: str) -> Json:
-        return {"type": name, "response": self._envelope | {"status": "in_progress", "output": []}}
+    def _in_progress(self, name: str, output: list[Json]) -> Json:
+        response = self._envelope | {"status": "in_progress", "output": output}
+        return {"type": name, "response": response}
 
     def _finished_item(self, block: Block) -> Json:
         is_cut = block is self.blocks[-1] and self._status() != "completed"

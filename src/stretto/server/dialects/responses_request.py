@@ -15,9 +15,10 @@ from stretto.server.dialects.conversation import (
     text_part,
 )
 from stretto.server.dialects.seal import unseal
-from stretto.server.dialects.translation import SharedBody, Translation
+from stretto.server.dialects.translation import CHAT_ONLY, SharedBody, Translation
+from stretto.server.generation.chat_body import ReasoningEffort
 from stretto.server.reading.fields import Fields
-from stretto.server.reading.unsupported import refuse_listed, unsupported
+from stretto.server.reading.unsupported import Refusals, refuse_listed, unsupported
 
 _NAMES = {
     "messages": "input",
@@ -27,13 +28,17 @@ _NAMES = {
 }
 _STATELESS = "nothing is stored here, so send the whole conversation in input"
 _NOT_SCORED = "only /v1/chat/completions gives logprobs"
-_UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
+_UNSUPPORTED: Refusals = {
+    **CHAT_ONLY,
     "previous_response_id": (_STATELESS, ("",)),
     "conversation": (_STATELESS, ("",)),
     "prompt": ("no prompts are stored here, so send instructions and input", ({},)),
     "background": ("nothing is stored here to be fetched later", (False,)),
     "context_management": ("a conversation is never compacted here", ([],)),
     "moderation": ("there is no moderation model", ({},)),
+    "prompt_cache_options.prewarm": ("max_output_tokens=0 fills the cache", (False,)),
+    "reasoning.mode": ("thinking is set by reasoning.effort alone", ("standard",)),
+    "image.context_compression": ("an image's size is set by its detail", ("auto", "disabled")),
     "top_logprobs": (_NOT_SCORED, (0,)),
 }
 _LOGPROBS = "message.output_text.logprobs"
@@ -44,7 +49,7 @@ _ITEMS = (
 
 
 class Reasoning(msgspec.Struct, frozen=True):
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    effort: ReasoningEffort | None = None
 
 
 class TextOptions(msgspec.Struct, frozen=True):

@@ -10,11 +10,25 @@ import msgspec
 from starlette.requests import Request
 
 from stretto.errors import RequestError
+from stretto.front.async_engine import Submission
 from stretto.server.core.exchange import Exchange
-from stretto.server.generation.chat_request import Chat, count_chat, find_chat_model, submit_chat
-from stretto.server.reading.fields import Fields, without_nulls
+from stretto.server.generation.chat_body import ChatBody
+from stretto.server.generation.chat_request import find_chat_model, submit_chat, tokenize_chat
+from stretto.server.reading.fields import Fields, read_body, without_nulls
+from stretto.server.reading.unsupported import Refusals
+from stretto.server.served.model import ServedModel
 
 _IMAGE_PLACE = re.compile(r"messages\[(\d+)\]\.content\[(\d+)\]")
+_OF_A_CHAT = "it is a field of /v1/chat/completions"
+# Clients of vLLM send these in any dialect, and each would change the answer.
+CHAT_ONLY: Refusals = {
+    "n": (_OF_A_CHAT, (1,)),
+    "skip_special_tokens": (_OF_A_CHAT, (True,)),
+    "include_stop_str_in_output": (_OF_A_CHAT, (False,)),
+    "thinking_token_budget": (_OF_A_CHAT, ()),
+    **dict.fromkeys(("structured_outputs", "logit_bias"), (_OF_A_CHAT, ({},))),
+    **dict.fromkeys(("allowed_token_ids", "bad_words", "stop_token_ids"), (_OF_A_CHAT, ([],))),
+}
 
 
 class SharedBody(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,6 +50,7 @@ class SharedBody(msgspec.Struct, frozen=True, kw_only=True):
     cache_salt: str | None = None
     request_id: str | None = None
     extra_args: dict[str, Any] | None = None
+    vllm_xargs: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
     def chat_fields(self, **translated: object) -> Fields:
@@ -49,18 +64,20 @@ class Translation:
     fields: Fields
     names: Mapping[str, str]  # what the dialect calls each field of a chat, where that differs
 
-    async def submit(self, request: Request, id_prefix: str) -> Chat:
-        Exchange.of(request).name(id_prefix, self.body)  # before its model may have to load
+    async def submit(self, request: Request, id_prefix: str) -> tuple[ServedModel, Submission]:
+        client_id = Exchange.of(request).name(id_prefix, self.body)  # before a model has to load
         with self._own_names():
-            return await submit_chat(request, await self._fitted(request), id_prefix)
+            model = await find_chat_model(request, self.body.model)
+            body = read_body(fields := self._fitted(model), ChatBody)
+            return model, await submit_chat(request, client_id, model, fields, body)
 
     async def count(self, request: Request) -> int:
         with self._own_names():
-            return len(await count_chat(request, await self._fitted(request)))
+            model = await find_chat_model(request, self.body.model)
+            return len(await tokenize_chat(request, model, self._fitted(model)))
 
-    async def _fitted(self, request: Request) -> Fields:
+    def _fitted(self, model: ServedModel) -> Fields:
         """Coding agents ask every model to think, so one that cannot is not refused."""
-        model = await find_chat_model(request, self.body.model)
         if model.engine.intake.codec.template.thinking is not None:
             return self.fields
         return without_nulls(self.fields | {"reasoning_effort": None})

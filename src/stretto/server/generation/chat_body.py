@@ -6,13 +6,28 @@ import msgspec
 
 from stretto.errors import RequestError
 from stretto.params import MAX_LOGPROBS, SamplingParams
-from stretto.server.reading.fields import Fields, GenerationBody, read_params
-from stretto.server.reading.unsupported import refuse_unsupported, unsupported
+from stretto.server.generation.params import GenerationBody, read_params
+from stretto.server.generation.refusals import refuse_unsupported
+from stretto.server.reading.fields import Fields
+from stretto.server.reading.unsupported import Refusals, refuse_listed, unsupported
 from stretto.text.chat import ChatTemplate
 from stretto.text.effort import effort_variables
 
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+# Beside `messages`, the fields that a prompt's tokens depend on.
+PROMPT_FIELDS = (
+    *("add_generation_prompt", "continue_final_message", "chat_template_kwargs"),
+    *("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort"),
+)
 # The tokens that each effort may think for. Those that are not listed have no limit.
 _BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
+_OF_A_COMPLETION = "it is a field of /v1/completions"
+_UNSUPPORTED: Refusals = {
+    "echo": (_OF_A_COMPLETION, (False,)),
+    "add_special_tokens": (_OF_A_COMPLETION, (False,)),
+    "include_reasoning": ("thinking is always returned, apart from the content", (True,)),
+}
 
 
 class ChatBody(GenerationBody, frozen=True, kw_only=True):
@@ -25,9 +40,7 @@ class ChatBody(GenerationBody, frozen=True, kw_only=True):
     tools: list[Any] | None = None  # these two are checked with the messages
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
-    )
+    reasoning_effort: ReasoningEffort | None = None
 
 
 def read_template_kwargs(body: ChatBody, template: ChatTemplate) -> dict[str, Any] | None:
@@ -41,9 +54,7 @@ def read_template_kwargs(body: ChatBody, template: ChatTemplate) -> dict[str, An
 
 def read_chat_params(fields: Fields, body: ChatBody) -> SamplingParams:
     refuse_unsupported(fields)
-    for name in ("echo", "add_special_tokens"):
-        if fields.get(name):
-            raise unsupported(name, fields[name], "it is a field of /v1/completions")
+    refuse_listed(fields, _UNSUPPORTED)
     if body.top_logprobs and not body.logprobs:
         raise RequestError(
             f"top_logprobs is {body.top_logprobs}, but logprobs is off. Set logprobs to true.",

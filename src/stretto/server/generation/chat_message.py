@@ -8,8 +8,7 @@ _ARGUMENTS = {"function": "arguments", "custom": "input"}
 
 
 def reasoning_fields(reasoning: str) -> dict[str, Any]:
-    """Clients know it by one name or the other."""
-    return {"reasoning": reasoning, "reasoning_content": reasoning} if reasoning else {}
+    return {"reasoning": reasoning} if reasoning else {}
 
 
 def whole_call(call: ToolCall) -> dict[str, Any]:

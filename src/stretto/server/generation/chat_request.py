@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from threading import Event
 
 from starlette.requests import Request
 
 from stretto.errors import RequestError
-from stretto.front.async_engine import AsyncEngine
 from stretto.front.open_request import OpenRequest
 from stretto.front.prompts import ChatPrompt
 from stretto.front.submission import Submission
@@ -17,16 +15,6 @@ from stretto.server.generation.chat_body import ChatBody, read_chat_params, read
 from stretto.server.reading.fields import Fields, read_body
 from stretto.server.sending.hang_up import unless_hung_up
 from stretto.server.served.model import ServedModel
-
-
-@dataclass(frozen=True)
-class Chat:
-    """Hand its submission to a `Delivery`, which ends it."""
-
-    engine: AsyncEngine
-    submission: Submission
-    model_name: str
-    body: ChatBody
 
 
 async def find_chat_model(request: Request, name: str | None) -> ServedModel:
@@ -40,12 +28,11 @@ async def find_chat_model(request: Request, name: str | None) -> ServedModel:
     return model
 
 
-async def submit_chat(request: Request, fields: Fields, prefix: str) -> Chat:
-    """Its id begins with `prefix`, and then a hyphen unless that ends in an underscore."""
-    exchange, body = Exchange.of(request), read_body(fields, ChatBody)
-    client_id = exchange.name(prefix, body)
-    model = await find_chat_model(request, body.model)
-    engine = model.engine
+async def submit_chat(
+    request: Request, client_id: str, model: ServedModel, fields: Fields, body: ChatBody
+) -> Submission:
+    """Hand the submission to a `Delivery`, which ends it."""
+    exchange, engine = Exchange.of(request), model.engine
     with _prompt(exchange, model, body) as prompt:
 
         def prepare() -> list[OpenRequest]:
@@ -56,13 +43,11 @@ async def submit_chat(request: Request, fields: Fields, prefix: str) -> Chat:
             return [opened]
 
         submitting = engine.submit(client_id, prepare, exchange.follow(engine))
-        return Chat(engine, await unless_hung_up(request.receive, submitting), model.name, body)
+        return await unless_hung_up(request.receive, submitting)
 
 
-async def count_chat(request: Request, fields: Fields) -> list[int]:
-    """The token ids of its prompt."""
+async def tokenize_chat(request: Request, model: ServedModel, fields: Fields) -> list[int]:
     body = read_body(fields, ChatBody)
-    model = await find_chat_model(request, body.model)
     with _prompt(Exchange.of(request), model, body) as prompt:
         encoding = model.engine.on_thread(lambda: model.engine.intake.codec.encode(prompt))
         return (await unless_hung_up(request.receive, encoding)).token_ids

@@ -3,30 +3,28 @@
 import hashlib
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from stretto.engine.request import AdapterSource
 from stretto.front.async_engine import AsyncEngine
 from stretto.front.submission import Submission
-from stretto.outputs import RequestMetrics
-from stretto.server.reading.fields import GenerationBody
+from stretto.outputs import FinishReason
+from stretto.server.generation.params import GenerationBody
+from stretto.server.generation.usage import reasoning_tokens, usage
 from stretto.server.sending.errors import HTTPError
 from stretto.server.sending.events import DONE, KEEP_ALIVE, event, json_line
 
 
-def usage(counts: Sequence[RequestMetrics]) -> dict[str, Any]:
-    prompt_tokens = sum(count.input_tokens for count in counts)
-    completion_tokens = sum(count.output_tokens for count in counts)
-    drafts = sum(count.draft_tokens for count in counts)
-    guesses = {"draft_tokens": drafts, "accepted_tokens": sum(c.accepted_tokens for c in counts)}
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": sum(c.cached_tokens for c in counts)},
-        **({"completion_tokens_details": guesses} if drafts else {}),
-    }
+def finish_fields(reason: FinishReason | None, stop_reason: int | str | None) -> dict[str, Any]:
+    """OpenAI has no word for a cancelled answer, and typed clients refuse any but its own.
+
+    They take `length` for an answer that is not whole, so only `stop_reason` says the rest.
+    """
+    if reason is None:
+        return {"finish_reason": None}
+    if reason == "abort":
+        return {"finish_reason": "length", "stop_reason": reason}
+    return {"finish_reason": reason, "stop_reason": stop_reason}
 
 
 def _fingerprint(engine: AsyncEngine, adapter: AdapterSource | None) -> str:
@@ -40,6 +38,7 @@ class OpenAIReply(ABC):
 
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
+    HAS_NULL_USAGE: ClassVar[bool]  # in each chunk before the one that `include_usage` adds
 
     heartbeat = KEEP_ALIVE
 
@@ -59,6 +58,8 @@ class OpenAIReply(ABC):
         }
         # Encoded once and left open, so that a token costs only its own choice.
         self._event_start = b"data: " + json_line(self._envelope)[:-1] + b',"choices":['
+        is_null = self._include_usage and self.HAS_NULL_USAGE
+        self._event_end = b'],"usage":null}\n\n' if is_null else b"]}\n\n"
 
     @abstractmethod
     def new_choices(self) -> list[dict[str, Any]]:
@@ -74,7 +75,7 @@ class OpenAIReply(ABC):
     def events(self) -> bytes:
         events = b""
         for choice in self.new_choices():
-            events += b"%b%b]}\n\n" % (self._event_start, json_line(choice))
+            events += b"%b%b%b" % (self._event_start, json_line(choice), self._event_end)
         return events
 
     def ending(self) -> bytes:
@@ -86,4 +87,6 @@ class OpenAIReply(ABC):
         return event(error.body()) + DONE
 
     def _usage(self) -> dict[str, Any]:
-        return usage([request.record.metrics() for request in self.requests])
+        counts = usage([request.record.metrics() for request in self.requests])
+        thought = sum(map(reasoning_tokens, self.requests))
+        return counts | {"completion_tokens_details": {"reasoning_tokens": thought}}

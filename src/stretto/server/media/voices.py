@@ -1,8 +1,9 @@
-"""Reads the `voice` of a request."""
+"""Reads the voice that a request asks for, and the format of its sound."""
 
-from typing import Any
+from typing import Any, Literal
 
 from stretto.errors import RequestError
+from stretto.media.sound_encoders import SoundFormat
 from stretto.stages.speak.params import VoiceTraits
 
 Voice = str | dict[str, Any] | None
@@ -22,7 +23,7 @@ def choose_speaker(voice: Voice, traits: VoiceTraits, field: str) -> dict[str, s
     name = voice_name(voice)
     if name in traits.speakers:
         return {"speaker": name}
-    if name.lower() in ("", "default", *_OPENAI_VOICES) or is_named(traits, name):
+    if name.lower() in ("", "default", *_OPENAI_VOICES) or is_named(traits.name, name):
         return {}
     known = ", ".join([traits.name, *traits.speakers])
     raise RequestError(
@@ -31,5 +32,11 @@ def choose_speaker(voice: Voice, traits: VoiceTraits, field: str) -> dict[str, s
     )
 
 
-def is_named(traits: VoiceTraits, name: str) -> bool:
-    return name.rpartition(":")[2] == traits.name
+def is_named(own: str, name: str) -> bool:
+    """Whether `name` is that of the voice `own`, with or without its repository."""
+    return name.rpartition(":")[2] == own
+
+
+def sound_format(name: SoundFormat | Literal["pcm16"]) -> SoundFormat:
+    """Bare samples have one name for speech, and another in a chat."""
+    return "pcm" if name == "pcm16" else name

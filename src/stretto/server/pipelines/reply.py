@@ -1,6 +1,7 @@
 """A pipeline's answer as OpenAI's chat completion, with its audio, whole or in chunks."""
 
 import base64
+import itertools
 import time
 import uuid
 from collections.abc import Callable
@@ -18,7 +19,8 @@ from stretto.pipeline.pieces import value_of
 from stretto.pipeline.run import Run
 from stretto.server.generation.chat_body import ChatBody
 from stretto.server.generation.chat_message import reasoning_fields
-from stretto.server.generation.reply import usage
+from stretto.server.generation.reply import finish_fields
+from stretto.server.generation.usage import usage
 from stretto.server.media.pictures import as_data_url
 from stretto.server.sending.events import DONE, event
 from stretto.server.sending.responses import JSONResponse
@@ -58,6 +60,7 @@ class PipelineReply:
         self._encoder: SoundEncoder | None = None
         self._unsent = b""  # of the sound's file
         self._said: list[str] = []
+        self._image_numbers = itertools.count()
         self._has_begun = False
 
     def whole(self, outputs: list[OmniRequestOutput]) -> Response:
@@ -112,7 +115,10 @@ class PipelineReply:
     def _images(self, outputs: list[OmniRequestOutput]) -> dict[str, Any]:
         made = [output for output in outputs if "preview" not in output.multimodal_output]
         urls = [as_data_url(image) for each in self._values(made, "image") for image in each]
-        parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+        parts = [  # the SDK joins the lists of several chunks only by their items' `index`
+            {"index": next(self._image_numbers), "type": "image_url", "image_url": {"url": url}}
+            for url in urls
+        ]
         return {"images": parts} if parts else {}
 
     def _sound(self, pieces: list[Audio], hold: bool = False) -> str:
@@ -129,14 +135,19 @@ class PipelineReply:
             self._has_begun, delta = True, {"role": "assistant"} | delta
             if self._audio_id:
                 delta["audio"] = {"id": self._audio_id} | delta.get("audio", {})
-        return event(self._head() | {"choices": [self._choice("delta", delta, is_last)]})
+        chunk = self._head() | {"choices": [self._choice("delta", delta, is_last)]}
+        return event(chunk | {"usage": None} if self._include_usage else chunk)
 
     def _choice(self, key: str, message: dict[str, Any], is_last: bool) -> dict[str, Any]:
-        answer, reason = self._answer(), None
-        if is_last:
-            reason = answer.outputs[0].finish_reason if answer else "stop"
-            reason = "abort" if self._run.cancelled else reason
-        return {"index": 0, key: message, "logprobs": None, "finish_reason": reason}
+        finish = self._finish() if is_last else finish_fields(None, None)
+        return {"index": 0, key: message, "logprobs": None} | finish
+
+    def _finish(self) -> dict[str, Any]:
+        if self._run.cancelled:
+            return finish_fields("abort", None)
+        if (answer := self._answer()) is None:
+            return finish_fields("stop", None)
+        return finish_fields(answer.outputs[0].finish_reason, answer.outputs[0].stop_reason)
 
     def _head(self) -> dict[str, Any]:
         answer = self._answer()

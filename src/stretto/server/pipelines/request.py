@@ -4,14 +4,13 @@ import asyncio
 from collections import ChainMap
 from functools import partial
 from threading import Event
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
 from stretto.errors import RequestError
-from stretto.media.sound_encoders import SoundFormat
 from stretto.pipeline.graph import Graph, Stage
 from stretto.pipeline.messages import read_turn
 from stretto.pipeline.nodes.diffuse import DiffuseNode
@@ -22,18 +21,20 @@ from stretto.server.core.exchange import Exchange
 from stretto.server.core.guard import Key
 from stretto.server.core.service import Service
 from stretto.server.generation.chat_body import ChatBody, read_chat_params, read_template_kwargs
-from stretto.server.media.voices import Voice, choose_speaker
+from stretto.server.generation.params import PLAIN_PARAMS
+from stretto.server.generation.refusals import refuse_tools
+from stretto.server.media.voices import Voice, choose_speaker, sound_format
 from stretto.server.pipelines.reply import PipelineReply
-from stretto.server.pipelines.spoken import as_text, bare_ids
-from stretto.server.reading.fields import PLAIN_PARAMS, Fields, read_body, without_nulls
-from stretto.server.reading.unsupported import refuse_listed, refuse_tools
+from stretto.server.pipelines.spoken import SpokenAnswers, as_text, bare_ids
+from stretto.server.reading.fields import Fields, read_body, without_nulls
+from stretto.server.reading.unsupported import Refusals, refuse_listed
 from stretto.server.sending.hang_up import unless_hung_up
 from stretto.server.sending.run_delivery import RunDelivery
 from stretto.server.served.model import ServedGraph
 
 _NOT_SCORED = "a pipeline's answer is not scored"
 _ONE_TURN = "a pipeline answers the user's last message"
-_UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
+_UNSUPPORTED: Refusals = {
     "n": ("a pipeline gives one answer", (1,)),
     "logprobs": (_NOT_SCORED, (False,)),
     "prompt_logprobs": (_NOT_SCORED, ()),
@@ -42,7 +43,7 @@ _UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
 }
 _UNDER_OTHER_NAMES = ("max_tokens", "extra_args", "structured_outputs", "thinking_token_budget")
 _NO_WRITER = "no stage of this pipeline is a model that writes"
-_NEED_A_WRITER: dict[str, tuple[str, tuple[object, ...]]] = {
+_NEED_A_WRITER: Refusals = {
     "max_tokens": (_NO_WRITER, ()),
     "stop": (_NO_WRITER, ([],)),
     "structured_outputs": (_NO_WRITER, (None,)),
@@ -51,7 +52,7 @@ _NEED_A_WRITER: dict[str, tuple[str, tuple[object, ...]]] = {
 
 class AudioOptions(msgspec.Struct, frozen=True):
     voice: Voice = None
-    format: Literal["wav", "mp3", "flac", "opus", "aac", "pcm16", "pcm"] | None = None
+    format: Literal["wav", "mp3", "flac", "opus", "aac", "pcm16"] | None = None
 
 
 class PipelineBody(msgspec.Struct, frozen=True, kw_only=True):
@@ -61,7 +62,7 @@ class PipelineBody(msgspec.Struct, frozen=True, kw_only=True):
 
 
 async def answer_by_pipeline(
-    request: Request, model: ServedGraph, fields: Fields, body: ChatBody
+    request: Request, client_id: str, model: ServedGraph, fields: Fields, body: ChatBody
 ) -> Response:
     exchange = Exchange.of(request)
     service, graph, own = exchange.service, model.graph, read_body(fields, PipelineBody)
@@ -84,7 +85,7 @@ async def answer_by_pipeline(
     run = exchange.run(
         graph,
         PipelineRequest(
-            request_id=exchange.name("chatcmpl", body),
+            request_id=client_id,
             values=values,
             field_name="messages",
             params=params,
@@ -97,10 +98,10 @@ async def answer_by_pipeline(
             cache_salt=body.cache_salt,
         ),
     )
-    format = (audio.format or ("pcm" if body.stream else "wav")).removesuffix("16")
+    format = sound_format(audio.format or ("pcm16" if body.stream else "wav"))
     try:
-        keep = partial(service.spoken.keep, exchange.key)
-        reply = PipelineReply(run, model, body, sources, cast(SoundFormat, format), keep)
+        keep = partial(service.kept(SpokenAnswers).keep, exchange.key)
+        reply = PipelineReply(run, model, body, sources, format, keep)
     except BaseException:  # such as a format whose library is missing
         run.cancel()
         raise
@@ -108,7 +109,7 @@ async def answer_by_pipeline(
 
 
 async def recall(service: Service, key: Key | None, audio_ids: list[str]) -> dict[str, str]:
-    return service.spoken.recall(key, audio_ids)
+    return service.kept(SpokenAnswers).recall(key, audio_ids)
 
 
 def _choose_sources(model: ServedGraph, body: PipelineBody) -> dict[str, Stage]:

@@ -42,7 +42,8 @@ export class Answer {
   add({ choices: [choice], usage }) {
     this.#usage = usage ?? this.#usage;
     if (!choice) return;
-    this.finishReason = choice.finish_reason ?? this.finishReason;
+    const isCancelled = choice.finish_reason === "length" && choice.stop_reason === "abort";
+    this.finishReason = isCancelled ? "abort" : (choice.finish_reason ?? this.finishReason);
     const { content, reasoning = "", audio, images = [] } = choice.delta;
     const text = content ?? audio?.transcript ?? "";
     if (audio?.data) this.#speech?.add(Uint8Array.from(atob(audio.data), (c) => c.charCodeAt(0)));

@@ -17,18 +17,17 @@ from stretto.server.core.exchange import Exchange
 from stretto.server.media.transcript import Format, TranscriptReply
 from stretto.server.reading.fields import Fields, read_body
 from stretto.server.reading.forms import read_form
-from stretto.server.reading.unsupported import unsupported
+from stretto.server.reading.unsupported import Refusals, refuse_listed, unsupported
 from stretto.server.sending.delivery import Delivery
 
 router = APIRouter()
 
-_TEXT_FIELDS = ("model", "language", "prompt", "cache_salt", "request_id")
+_TEXT_FIELDS = ("model", "language", "prompt", "cache_salt", "request_id", "structured_outputs")
 _FLAG_FIELDS = ("stream", "use_beam_search")
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
 _NO_SPEAKERS = "speakers are not told apart"
 _ONLY_TEMPERATURE = "a transcript is sampled by temperature alone"
-# OpenAI's and vLLM's fields. name: (why it is refused, the values that ask for nothing)
-_UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
+_UNSUPPORTED: Refusals = {
     "timestamp_granularities": ("only segments have timestamps", ("segment",)),
     "include": ("tokens' logprobs are not given, only each segment's mean", ()),
     "chunking_strategy": ("recordings are cut at Whisper's own timestamps", ("auto",)),
@@ -59,6 +58,7 @@ class AudioBody(msgspec.Struct, frozen=True, kw_only=True):
     stream: bool = False
     timestamp_granularities: Literal["segment"] | None = None
     seed: int | None = None
+    structured_outputs: str | None = None  # as JSON, since a form has only text
     priority: int = 0
     cache_salt: str | None = None
     request_id: str | None = None
@@ -90,6 +90,7 @@ async def _answer(request: Request, task: str, prefix: str) -> Response:
             prompt=body.prompt,
             temperature=body.temperature,
             seed=body.seed,
+            structured_outputs=_read_structure(body.structured_outputs),
             priority=body.priority,
             cache_salt=exchange.salt(body.cache_salt),
         )
@@ -118,10 +119,8 @@ def _read_fields(form: FormData) -> Fields:
         if not isinstance(text, str) or text in ("", "null", "[]"):
             continue
         name = key.partition("[")[0]
-        value = _read_value(name, text)
-        if name in _UNSUPPORTED and value not in _UNSUPPORTED[name][1]:
-            raise unsupported(name, value, _UNSUPPORTED[name][0])
-        fields[name] = value
+        fields[name] = _read_value(name, text)
+        refuse_listed({name: fields[name]}, _UNSUPPORTED)  # now, since a later item replaces it
     return fields
 
 
@@ -135,6 +134,17 @@ def _read_value(name: str, text: str) -> object:
         with suppress(ValueError):
             return number(text)
     return text.lower()
+
+
+def _read_structure(text: str | None) -> object:
+    try:
+        return None if text is None else msgspec.json.decode(text, type=dict)
+    except (ValueError, RecursionError):
+        raise RequestError(
+            f"structured_outputs is {text!r:.80}. Send it as one field that holds a JSON object, "
+            'such as {"choice": ["Yes.", "No."]}.',
+            "structured_outputs",
+        ) from None
 
 
 def _read_format(body: AudioBody) -> Format:

@@ -12,7 +12,7 @@ from stretto.server.generation.chat_body import ChatBody
 from stretto.server.generation.chat_message import call_delta, reasoning_fields, whole_call
 from stretto.server.generation.chat_request import submit_chat
 from stretto.server.generation.logprobs import chat_logprobs, prompt_logprobs
-from stretto.server.generation.reply import OpenAIReply
+from stretto.server.generation.reply import OpenAIReply, finish_fields
 from stretto.server.pipelines.request import answer_by_pipeline
 from stretto.server.reading.fields import read_body, receive_fields
 from stretto.server.sending.delivery import Delivery
@@ -26,18 +26,19 @@ async def create_chat_completion(request: Request) -> Response:
     fields = await receive_fields(request)
     body = read_body(fields, ChatBody)
     exchange = Exchange.of(request)
-    exchange.name("chatcmpl", body)
+    client_id = exchange.name("chatcmpl", body)
     model = await exchange.find(body.model, "chat")
     if isinstance(model, ServedGraph):
-        return await answer_by_pipeline(request, model, fields, body)
-    chat = await submit_chat(request, fields, "chatcmpl")
-    reply = ChatReply(chat.engine, chat.submission, chat.model_name, body)
-    return Delivery(chat.engine, chat.submission, reply, body.stream)
+        return await answer_by_pipeline(request, client_id, model, fields, body)
+    submission = await submit_chat(request, client_id, model, fields, body)
+    reply = ChatReply(model.engine, submission, model.name, body)
+    return Delivery(model.engine, submission, reply, body.stream)
 
 
 class ChatReply(OpenAIReply):
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
+    HAS_NULL_USAGE = True
 
     def __init__(
         self, engine: AsyncEngine, submission: Submission, model_name: str, body: ChatBody
@@ -45,7 +46,8 @@ class ChatReply(OpenAIReply):
         super().__init__(engine, submission, model_name, body)
         (self._request,) = submission.requests
         self._is_scored = body.logprobs
-        self._begun: set[int] = set()
+        self._no_content = None if body.tools else ""
+        self._has_begun = False
         self._named: set[str] = set()  # the ids of the calls that have begun
 
     def new_choices(self) -> list[dict[str, Any]]:
@@ -59,11 +61,8 @@ class ChatReply(OpenAIReply):
                 continue
             if piece.text or not (delta or self._request.record.choices[piece.choice].tool_calls):
                 delta["content"] = piece.text
-            if piece.choice not in self._begun:
-                self._begun.add(piece.choice)
-                delta = {"role": "assistant"} | delta
             choices.append(self._choice(piece, "delta", delta))
-        return choices
+        return self._begin(choices) if choices and not self._has_begun else choices
 
     def whole_choices(self) -> list[dict[str, Any]]:
         return [self._choice(piece, "message", _message(piece)) for piece in self._request.take()]
@@ -76,16 +75,25 @@ class ChatReply(OpenAIReply):
             reply["prompt_logprobs"] = prompt_logprobs(scores, count, self.tokenizer)
         return reply
 
+    def _begin(self, choices: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Several choices are opened together, in order and empty.
+
+        OpenAI's SDK fails on one that begins out of turn, and counts its first logprobs twice.
+        """
+        self._has_begun = True
+        if (count := len(self._request.record.choices)) == 1:
+            (only,) = choices
+            return [only | {"delta": {"role": "assistant"} | only["delta"]}]
+        delta = {"role": "assistant", "content": self._no_content}
+        opening = {"delta": delta, "logprobs": None, "finish_reason": None}
+        return [*({"index": index} | opening for index in range(count)), *choices]
+
     def _choice(self, piece: Piece, key: str, message: object) -> dict[str, Any]:
-        choice = {
+        return {
             "index": piece.choice,
             key: message,
             "logprobs": chat_logprobs(piece.scores, self.tokenizer) if self._is_scored else None,
-            "finish_reason": piece.finish_reason,
-        }
-        if piece.finish_reason is not None:
-            choice["stop_reason"] = piece.stop_reason
-        return choice
+        } | finish_fields(piece.finish_reason, piece.stop_reason)
 
 
 def _message(piece: Piece) -> dict[str, Any]:

@@ -16,23 +16,18 @@ from stretto.front.submission import Submission
 from stretto.params import MAX_LOGPROBS, SamplingParams
 from stretto.server.core.exchange import Exchange
 from stretto.server.generation.logprobs import CompletionLogprobs, prompt_logprobs
-from stretto.server.generation.reply import OpenAIReply
+from stretto.server.generation.params import GenerationBody, read_params
+from stretto.server.generation.refusals import refuse_tools, refuse_unsupported
+from stretto.server.generation.reply import OpenAIReply, finish_fields
 from stretto.server.limits import MOST_SEQUENCES
 from stretto.server.reading.fields import (
     Contents,
     Fields,
-    GenerationBody,
     read_body,
-    read_params,
     receive_fields,
     split_contents,
 )
-from stretto.server.reading.unsupported import (
-    refuse_listed,
-    refuse_tools,
-    refuse_unsupported,
-    unsupported,
-)
+from stretto.server.reading.unsupported import refuse_listed, unsupported
 from stretto.server.sending.delivery import Delivery
 
 router = APIRouter()
@@ -107,6 +102,7 @@ def _seeded(params: SamplingParams, seed: int, index: int) -> SamplingParams:
 
 class CompletionReply(OpenAIReply):
     OBJECT = CHUNK_OBJECT = "text_completion"
+    HAS_NULL_USAGE = False
 
     def __init__(
         self, engine: AsyncEngine, submission: Submission, model_name: str, body: CompletionBody
@@ -137,13 +133,10 @@ class CompletionReply(OpenAIReply):
             "index": index,
             "text": echoed + piece.text,
             "logprobs": None,
-            "finish_reason": piece.finish_reason,
-        }
+        } | finish_fields(piece.finish_reason, piece.stop_reason)
         if logprobs := self._logprobs.get(index):
             logprobs.add_output(piece.scores)
             choice["logprobs"] = logprobs.take()
-        if piece.finish_reason is not None:
-            choice["stop_reason"] = piece.stop_reason
         if (count := self._body.prompt_logprobs) is not None:
             scores = record.prompt_scores or []
             choice["prompt_logprobs"] = prompt_logprobs(scores, count, self.tokenizer)

@@ -14,19 +14,25 @@ from stretto.pipeline.run import Run
 from stretto.server.core.exchange import Exchange
 from stretto.server.media.pictures import ImageFormat, as_base64, as_data_url
 from stretto.server.reading.fields import read_body, receive_fields
-from stretto.server.reading.unsupported import refuse_listed
+from stretto.server.reading.unsupported import Refusals, refuse_listed
+from stretto.server.sending.errors import cancelled
 from stretto.server.sending.events import event
 from stretto.server.sending.responses import JSONResponse
 from stretto.server.sending.run_delivery import RunDelivery
 
 router = APIRouter()
 
-_PARAMS = (
+IMAGE_PARAMS = (
     *("prompt", "negative_prompt", "n", "size", "seed"),
     *("num_inference_steps", "guidance_scale", "partial_images"),
 )
-_UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
+_STILL = "images are still, and made of pixels"
+_UNSUPPORTED: Refusals = {
     "quality": ("quality is set by num_inference_steps", ("auto", "standard")),
+    "complexity": ("an image is not planned, so use num_inference_steps", ()),
+    "frame_count": (_STILL, ()),
+    "frame_duration_ms": (_STILL, ()),
+    "svg": (_STILL, ()),
     "style": ("a style goes in the prompt", ("vivid",)),
     "background": ("images are opaque", ("auto", "opaque")),
 }
@@ -60,7 +66,7 @@ async def create_image(request: Request) -> Response:
         graph,
         PipelineRequest(
             request_id=client_id,
-            params={"model": {name: fields[name] for name in _PARAMS if name in fields}},
+            params={"model": {name: fields[name] for name in IMAGE_PARAMS if name in fields}},
             stream=body.stream,
             priority=body.priority,
         ),
@@ -119,4 +125,4 @@ class ImageReply:
 
     def _refuse_if_cancelled(self) -> None:
         if self._run.cancelled:
-            raise RequestError("The request was cancelled.", code="request_cancelled")
+            raise cancelled()

@@ -33,7 +33,7 @@ async def get_model(request: Request) -> Response:
 
 
 def _describe(service: Service, model: Entry) -> dict[str, Any]:
-    of_tokens = model if isinstance(model, ServedModel) else None
+    length = model.engine.intake.info.max_model_len if isinstance(model, ServedModel) else None
     abilities = model.abilities
     return {
         "id": model.name,
@@ -41,7 +41,7 @@ def _describe(service: Service, model: Entry) -> dict[str, Any]:
         "created": service.created,
         "owned_by": "stretto",
         "parent": model.parent,
-        "max_model_len": of_tokens and of_tokens.engine.intake.info.max_model_len,
+        "max_model_len": length,
         "tasks": abilities.tasks,
         "input_modalities": abilities.inputs,
         "output_modalities": abilities.outputs,
@@ -49,4 +49,6 @@ def _describe(service: Service, model: Entry) -> dict[str, Any]:
         "type": "model",
         "display_name": model.name,
         "created_at": datetime.fromtimestamp(service.created, UTC).isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": length,
     }

@@ -16,30 +16,34 @@ from stretto.server.description.spec import (
     TEXT,
     Operation,
     build_spec,
+    part_of,
     shape_of,
 )
 from stretto.server.dialects.anthropic_request import MessagesBody
 from stretto.server.dialects.responses_request import ResponsesBody
-from stretto.server.generation.chat_body import ChatBody
+from stretto.server.generation.chat_body import PROMPT_FIELDS, ChatBody
+from stretto.server.generation.params import PLAIN_PARAMS
 from stretto.server.options import ServerOptions
 from stretto.server.pipelines.request import PipelineBody
-from stretto.server.reading.fields import PLAIN_PARAMS
 from stretto.server.routes.adapters import LoadBody, UnloadBody
 from stretto.server.routes.audio import AudioBody
 from stretto.server.routes.completions import CompletionBody
 from stretto.server.routes.embeddings import EmbeddingBody
-from stretto.server.routes.images import ImageBody
+from stretto.server.routes.images import IMAGE_PARAMS, ImageBody
 from stretto.server.routes.rerank import RerankBody
-from stretto.server.routes.speech import SpeechBody
+from stretto.server.routes.speech import SPEECH_PARAMS, SpeechBody
 from stretto.server.routes.tokenize import DetokenizeBody, TokenizeBody
 from stretto.stages.diffuse.params import ImageParams
 from stretto.stages.speak.params import SpeechParams
 
 router = APIRouter()
 
-_SAMPLING = shape_of(SamplingParams, PLAIN_PARAMS, SAMPLING_NUMBERS)
-_SPEAKING = shape_of(SpeechParams, ("speed", "noise_scale", "noise_w_scale"))
-_PAINTING = shape_of(ImageParams, ImageParams.__dataclass_fields__.keys() - {"output_type"})
+_THINKING = {"thinking_token_budget"}
+_SAMPLING = shape_of(SamplingParams, PLAIN_PARAMS - _THINKING, SAMPLING_NUMBERS)
+_BUDGET = shape_of(SamplingParams, _THINKING, SAMPLING_NUMBERS, "Budget")
+_SPEAKING = shape_of(SpeechParams, SPEECH_PARAMS)
+_PAINTING = shape_of(ImageParams, IMAGE_PARAMS)
+_PROMPTING = part_of(ChatBody, PROMPT_FIELDS)
 _QUESTION = [{"role": "user", "content": "Name the capital of France."}]
 _STREAMS = (JSON, EVENTS)
 _RERANK = Operation(
@@ -51,7 +55,7 @@ _RERANK = Operation(
 OPERATIONS = {
     "/v1/chat/completions": Operation(
         "The answer to a conversation",
-        (_SAMPLING, ChatBody, PipelineBody, Conversation, Structure),
+        (_SAMPLING, _BUDGET, ChatBody, PipelineBody, Conversation, Structure),
         {"messages": _QUESTION, "max_tokens": 16},
         gives=_STREAMS,
     ),
@@ -77,7 +81,9 @@ OPERATIONS = {
         "The length of a conversation's prompt", (MessagesBody,), {"messages": _QUESTION}
     ),
     "/tokenize": Operation(
-        "The token ids of a text or a conversation", (TokenizeBody,), {"prompt": "Once upon a time"}
+        "The token ids of a text or a conversation",
+        (TokenizeBody, _PROMPTING),
+        {"prompt": "Once upon a time"},
     ),
     "/detokenize": Operation("The text of token ids", (DetokenizeBody,), {"tokens": [72, 105]}),
     "/v1/embeddings": Operation(
@@ -121,6 +127,8 @@ OPERATIONS = {
     "/health": Operation("Fails only if the server must be started again"),
     "/ready": Operation("Fails while new requests had better go elsewhere"),
     "/metrics": Operation("Figures for Prometheus", gives=(TEXT,)),
+    "/": Operation("The playground", gives=("text/html",)),
+    "/playground/{name}": Operation("A file of the playground, whose names vary", gives=("*/*",)),
     "/openapi.json": Operation("This description"),
 }
 

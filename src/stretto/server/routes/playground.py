@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 
 IS_PUBLIC = True  # the page must load before it can ask for the key
 
-router = APIRouter(include_in_schema=False)
+router = APIRouter()
 
 # Not from `mimetypes`, which on Windows may call a script plain text.
 _MEDIA_TYPES = {

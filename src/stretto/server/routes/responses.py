@@ -16,7 +16,7 @@ async def create_response(request: Request) -> Response:
     fields = await receive_fields(request)
     body = read_body(fields, ResponsesBody)
     translation = await aside_if_large(request, lambda: translate(fields, body))
-    chat = await translation.submit(request, "resp_")
-    reply = ResponsesReply(chat.submission, chat.model_name, body, translation.fields["tools"])
-    chat.submission.notify()  # so that `response.created` does not wait for the first token
-    return Delivery(chat.engine, chat.submission, reply, body.stream)
+    model, submission = await translation.submit(request, "resp_")
+    reply = ResponsesReply(submission, model.name, body, translation.fields["tools"])
+    submission.notify()  # so that `response.created` does not wait for the first token
+    return Delivery(model.engine, submission, reply, body.stream)

@@ -15,9 +15,10 @@ from stretto.pipeline.pieces import value_of
 from stretto.pipeline.request import PipelineRequest
 from stretto.server.core.exchange import Exchange
 from stretto.server.demand.offer import Offer
-from stretto.server.media.voices import Voice, choose_speaker, voice_name
+from stretto.server.media.voices import Voice, choose_speaker, is_named, sound_format, voice_name
 from stretto.server.reading.fields import read_body, receive_fields
-from stretto.server.reading.unsupported import refuse_listed
+from stretto.server.reading.unsupported import Refusals, refuse_listed
+from stretto.server.sending.errors import cancelled
 from stretto.server.sending.events import DONE, event
 from stretto.server.sending.run_delivery import RunDelivery
 from stretto.server.served.catalogue import Catalogue
@@ -26,8 +27,9 @@ from stretto.stages.speak.params import VoiceTraits
 
 router = APIRouter()
 
+SPEECH_PARAMS = ("speed", "noise_scale", "noise_w_scale")
 _MOST_CHARACTERS = 32_768  # about 40 minutes. OpenAI takes 4,096.
-_UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
+_UNSUPPORTED: Refusals = {
     "instructions": ("a Piper voice has one manner of speaking", ("",)),
 }
 
@@ -36,7 +38,7 @@ class SpeechBody(msgspec.Struct, frozen=True, kw_only=True):
     model: str | None = None
     input: str
     voice: Voice = None
-    response_format: SoundFormat = "mp3"
+    response_format: SoundFormat | Literal["pcm16"] = "mp3"
     stream_format: Literal["audio", "sse"] = "audio"
     stream: bool = True
     priority: int | None = None
@@ -47,8 +49,6 @@ class SpeechBody(msgspec.Struct, frozen=True, kw_only=True):
 async def create_speech(request: Request) -> Response:
     exchange, fields = Exchange.of(request), await receive_fields(request)
     refuse_listed(fields, _UNSUPPORTED)
-    if fields.get("response_format") == "pcm16":  # its name in a chat
-        fields["response_format"] = "pcm"
     body = read_body(fields, SpeechBody)
     if not body.input.strip():
         raise RequestError("input is empty, or only white space. Send the text to say.", "input")
@@ -59,9 +59,7 @@ async def create_speech(request: Request) -> Response:
     client_id = exchange.name("speech", body)
     model = await exchange.graph(await _voice_model(exchange.service.catalogue, body), "speak")
     traits = _traits(model)
-    params = {
-        key: fields[key] for key in ("speed", "noise_scale", "noise_w_scale") if key in fields
-    }
+    params = {name: fields[name] for name in SPEECH_PARAMS if name in fields}
     reply = SpeechReply(body, traits.sample_rate)  # first, since it may refuse the format
     run = exchange.run(
         model.graph,
@@ -86,7 +84,7 @@ async def _voice_model(catalogue: Catalogue, body: SpeechBody) -> str | None:
         if isinstance(model, ServedModel) or "speak" not in model.uses:
             continue
         own = model.stored.path.stem if isinstance(model, Offer) else _traits(model).name
-        if name == model.name or name.rpartition(":")[2] == own:
+        if name == model.name or is_named(own, name):
             return model.name
     return body.model
 
@@ -99,7 +97,7 @@ def _traits(model: ServedGraph) -> VoiceTraits:
 
 class SpeechReply:
     def __init__(self, body: SpeechBody, rate: int) -> None:
-        self._format, self._rate = body.response_format, rate
+        self._format, self._rate = sound_format(body.response_format), rate
         self._encoder = SoundEncoder(self._format, rate)
         self.media_type = None if body.stream_format == "sse" else MEDIA_TYPES[self._format]
 
@@ -125,6 +123,6 @@ class SpeechReply:
 
 def _samples(outputs: list[OmniRequestOutput]) -> np.ndarray:
     if any(each.finish_reason == "abort" for output in outputs for each in output.outputs):
-        raise RequestError("The request was cancelled.", code="request_cancelled")
+        raise cancelled()
     sounds = filter(None, (value_of(output, "audio") for output in outputs))
     return np.concatenate([np.empty(0, np.float32), *(sound.samples for sound in sounds)])

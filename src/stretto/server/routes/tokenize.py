@@ -9,9 +9,10 @@ from fastapi import APIRouter, Request, Response
 from stretto.errors import RequestError
 from stretto.models.model import Task
 from stretto.server.core.exchange import Exchange
-from stretto.server.generation.chat_request import count_chat
+from stretto.server.generation.chat_request import find_chat_model, tokenize_chat
+from stretto.server.generation.refusals import refuse_unsupported
 from stretto.server.reading.fields import read_body, receive_fields
-from stretto.server.reading.unsupported import refuse_unsupported, unsupported
+from stretto.server.reading.unsupported import unsupported
 from stretto.server.sending.errors import HTTPError
 from stretto.server.sending.responses import JSONResponse
 from stretto.server.served.model import ServedModel
@@ -46,10 +47,10 @@ async def tokenize(request: Request) -> Response:
         raise RequestError("Send either prompt or messages, and not both.", "prompt")
     if body.messages is not None and body.add_special_tokens:
         raise unsupported("add_special_tokens", True, "a chat's template writes them")
-    engine = (await _find_model(request, body.model)).engine
-    tokenizer = engine.intake.codec.tokenizer
+    model = await (find_chat_model if body.prompt is None else _find_model)(request, body.model)
+    engine, tokenizer = model.engine, model.engine.intake.codec.tokenizer
     if (prompt := body.prompt) is None:
-        token_ids = await count_chat(request, fields)
+        token_ids = await tokenize_chat(request, model, fields)
     else:
         check_prompt_size(len(prompt), "prompt")
         is_framed = body.add_special_tokens is not False

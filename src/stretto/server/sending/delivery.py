@@ -11,9 +11,9 @@ from stretto.front.async_engine import AsyncEngine
 from stretto.front.record import RequestRecord
 from stretto.front.submission import Submission
 from stretto.server.sending.errors import HTTPError, as_http, error_response, note_error
-from stretto.server.sending.events import EVENT_HEADERS, Heart, id_header
+from stretto.server.sending.events import EVENT_HEADERS, Heart
 from stretto.server.sending.hang_up import wait_for_hang_up
-from stretto.server.sending.responses import JSONResponse
+from stretto.server.sending.responses import JSONResponse, id_headers
 
 _T = TypeVar("_T")
 
@@ -51,9 +51,6 @@ class Delivery(Response):
         self._submission = submission
         self._reply = reply
         self._stream = stream
-        # Headers leave before the first token, so a client can pause a request that has none yet.
-        # An early chunk would do that too, but load testers would time it as the first token.
-        self._id_header = id_header(submission.client_id)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._submission:
@@ -63,7 +60,6 @@ class Delivery(Response):
                     await self._send_events(scope, send)
                 else:
                     response = await self._whole(scope)
-                    response.raw_headers.append(self._id_header)
                     await response(scope, receive, send)
             finally:
                 watcher.cancel()
@@ -74,7 +70,9 @@ class Delivery(Response):
             if error := self._error():
                 return error_response(scope, error)
             if self._submission.finished:
-                return await self._write_rest(self._whole_response)
+                response = await self._write_rest(self._whole_response)
+                response.raw_headers += id_headers(scope)
+                return response
 
     def _whole_response(self) -> Response:
         body = self._reply.whole()
@@ -87,7 +85,9 @@ class Delivery(Response):
         return await self._engine.on_thread(write)
 
     async def _send_events(self, scope: Scope, send: Send) -> None:
-        headers = [*EVENT_HEADERS, self._id_header]
+        # Headers leave before the first token, so a client can pause a request that has none yet.
+        # An early chunk would do that too, but load testers would time it as the first token.
+        headers = [*EVENT_HEADERS, *id_headers(scope)]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         with Heart(send, lambda: self._reply.heartbeat) as heart:
             # Runs once for each token, on the model's cores: no task, no timer, and one write.

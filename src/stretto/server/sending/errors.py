@@ -8,14 +8,15 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from stretto.errors import EngineError, RequestError, StageError, StrettoError
-from stretto.server.sending.responses import JSONResponse
+from stretto.server.sending.responses import ID_KEY, JSONResponse, id_headers
 
 ERROR_KEY = "stretto.error"  # in a request's scope
 
+_NO_RETRY = {"X-Should-Retry": "false"}  # the SDKs obey it
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     429: {"Retry-After": "1"},
-    500: {"X-Should-Retry": "false"},  # the SDKs obey it, and the same request would fail again
+    500: _NO_RETRY,
     503: {"Retry-After": "1"},
 }
 _ANTHROPIC_TYPES = {
@@ -52,6 +53,10 @@ class HTTPError(StrettoError):
         return {"type": "error", "error": {"type": kind, "message": str(self)}}
 
 
+class LastingError(HTTPError):
+    """One that the same request would get again, though its status invites a retry."""
+
+
 def note_error(scope: Scope, error: HTTPError) -> HTTPError:
     """For the log. It is copied, since its traceback would keep the request's memory alive."""
     scope[ERROR_KEY] = HTTPError(error.status, str(error), error.param, error.code)
@@ -60,8 +65,26 @@ def note_error(scope: Scope, error: HTTPError) -> HTTPError:
 
 def error_response(scope: Scope, error: HTTPError) -> Response:
     note_error(scope, error)
-    body = error.anthropic_body() if scope["path"].startswith("/v1/messages") else error.body()
-    return JSONResponse(body, error.status, _HEADERS.get(error.status))
+    body = error.body()
+    if _is_anthropics(scope):
+        body = error.anthropic_body() | {"request_id": scope.get(ID_KEY)}
+    headers = _NO_RETRY if isinstance(error, LastingError) else _HEADERS.get(error.status)
+    response = JSONResponse(body, error.status, headers)
+    response.raw_headers += id_headers(scope)
+    return response
+
+
+def cancelled() -> RequestError:
+    """For a reply whose shape has no way to say that it is only a part."""
+    return RequestError("The request was cancelled.", code="request_cancelled")
+
+
+def _is_anthropics(scope: Scope) -> bool:
+    """Both APIs have /v1/models, so there only the client's header tells them apart."""
+    path: str = scope["path"]
+    if path.startswith("/v1/models"):
+        return any(name == b"anthropic-version" for name, _ in scope["headers"])
+    return path.startswith("/v1/messages")
 
 
 async def _answer(request: Request, error: Exception) -> Response:

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable
 from typing import Self
-from urllib.parse import quote
 
 import msgspec
 from starlette.types import Send
@@ -34,10 +33,6 @@ def json_line(body: object) -> bytes:
 def event(body: object, name: str = "") -> bytes:
     data = b"data: %b\n\n" % json_line(body)
     return b"event: %b\n%b" % (name.encode(), data) if name else data
-
-
-def id_header(client_id: str) -> tuple[bytes, bytes]:
-    return b"x-request-id", quote(client_id).encode()
 
 
 class Heart:

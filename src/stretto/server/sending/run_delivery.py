@@ -14,6 +14,7 @@ from stretto.server.sending import events
 from stretto.server.sending.errors import as_http, error_response, note_error
 from stretto.server.sending.events import DONE, EVENT_HEADERS, KEEP_ALIVE, UNBUFFERED_HEADERS, Heart
 from stretto.server.sending.hang_up import wait_for_hang_up
+from stretto.server.sending.responses import id_headers
 
 
 class RunReply(Protocol):
@@ -40,14 +41,12 @@ class RunDelivery(Response):
         self._run = run
         self._reply = reply
         self._may_refuse = may_refuse
-        self._id_header = events.id_header(run.request.request_id)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(wait_for_hang_up(receive))
         watcher.add_done_callback(lambda _: self._run.cancel())
         try:
             if response := await self._respond(scope, send):
-                response.raw_headers.append(self._id_header)
                 await response(scope, receive, send)
         finally:
             watcher.cancel()
@@ -59,7 +58,9 @@ class RunDelivery(Response):
             if not run.request.stream:
                 while taken := await run.take():
                     outputs += taken
-                return await asyncio.to_thread(self._reply.whole, outputs)
+                response = await asyncio.to_thread(self._reply.whole, outputs)
+                response.raw_headers += id_headers(scope)
+                return response
             if self._may_refuse:
                 with suppress(TimeoutError):
                     outputs = await asyncio.wait_for(run.take(), events.HEARTBEAT_S)
@@ -73,7 +74,7 @@ class RunDelivery(Response):
         headers = EVENT_HEADERS
         if media_type is not None:
             headers = [(b"content-type", media_type.encode()), *UNBUFFERED_HEADERS]
-        headers = [*headers, self._id_header]
+        headers = [*headers, *id_headers(scope)]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         with Heart(send, lambda: b"" if media_type else KEEP_ALIVE) as heart:
             try:

@@ -12,10 +12,10 @@ Entry = Served | Offer
 # Many clients can send no other name. These are beginnings, since dates and sizes get appended.
 _STAND_INS: dict[Use, tuple[str, ...]] = {
     "chat": ("claude-",),
-    "transcribe": ("whisper-1", "gpt-4o-transcribe", "gpt-4o-mini-transcribe"),
+    "transcribe": ("whisper-1", "gpt-transcribe", "gpt-4o-transcribe", "gpt-4o-mini-transcribe"),
     "embed": ("text-embedding-",),
     "speak": ("tts-1", "gpt-4o-mini-tts"),
-    "diffuse": ("dall-e-", "gpt-image-"),
+    "diffuse": ("dall-e-", "gpt-image-", "chatgpt-image-"),
 }
 
 

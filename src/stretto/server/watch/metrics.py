@@ -16,8 +16,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from stretto.engine.request import Update
 from stretto.front.record import RequestRecord
 from stretto.outputs import RequestStatus
-from stretto.server.served.catalogue import Served
-from stretto.server.served.model import ServedModel
+from stretto.server.served.model import Served, ServedModel
 from stretto.server.watch.load import CacheUse
 from stretto.server.watch.summary import Summary
 from stretto.worker.keeper import Figure
