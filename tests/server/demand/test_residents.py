@@ -10,9 +10,10 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import openai
 import pytest
 
-from stretto import LLM, SamplingParams
+from stretto import LLM, LoRARequest, SamplingParams
 from stretto.config import EngineConfig, format_bytes
 from stretto.loading import hub_client
 from stretto.server.demand import residents
@@ -220,6 +221,37 @@ def test_an_adapter_keeps_its_model_loaded(server, talker):
     assert answer(server, "tuned") != answer(server, "a")
     assert loaded(server) == {"a", "tuned"}
     assert server.http.post("/v1/unload_lora_adapter", json=body).is_success
+
+
+def test_the_client_does_not_repeat_a_load_that_failed(server, loads, folder, talker):
+    broken = shutil.copytree(talker(), folder / "damaged")
+    (broken / "tokenizer.json").write_text("{}")
+    loads.may_go.set()
+    with pytest.raises(openai.InternalServerError, match="cannot be loaded"):
+        server.openai.with_options(max_retries=1).chat.completions.create(model="damaged", **BODY)
+    shutil.rmtree(broken)
+    assert len(loads.paths) == 1
+
+
+def test_an_adapter_follows_its_model_when_that_is_loaded_afresh(server, folder, talker, alone):
+    (link := folder / "moving").symlink_to(talker(0))
+    adapter = server.service.options.lora_dir / "follower"
+    build_adapter(adapter, talker())
+    body = {"lora_name": "follower", "lora_path": "follower", "model": "moving"}
+    assert server.http.post("/v1/load_lora_adapter", json=body).is_success
+    try:
+        link.unlink()
+        link.symlink_to(talker(1))
+        worker_of(server.service.fleet).kill()
+        wait_for(lambda: "moving" not in loaded(server))
+        llm = LLM(folder / "b", threads=1, cache_memory="32MiB")
+        params, lora = SamplingParams(temperature=0, max_tokens=8), LoRARequest("own", 1, adapter)
+        (expected,) = llm.chat(QUESTION, params, lora_request=lora)
+        assert answer(server, "follower") == expected.outputs[0].text != alone("b")
+        assert loaded(server) == {"moving", "follower"}
+    finally:
+        server.http.post("/v1/unload_lora_adapter", json=body)
+        link.unlink()
 
 
 class TestBesideANamedModel:

@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 
 from stretto.config import EngineConfig, format_bytes
 from stretto.machine import available_memory_bytes
-from stretto.server.sending.errors import HTTPError
+from stretto.server.sending.errors import HTTPError, LastingError
 from stretto.startup import Fleet
 
 _WORKING_BYTES = 256 * 2**20  # for a step's buffers, tokenizers, and the tensor being converted
@@ -48,11 +48,11 @@ def choose_victims(newcomer: Tenant, loaded: Sequence[_T], room: Room) -> list[_
     if free >= newcomer.nbytes:
         return victims
     busy = [tenant for tenant in loaded if tenant.users]
-    if free + sum(tenant.nbytes for tenant in busy) >= newcomer.nbytes:
+    if may_fit_later := free + sum(tenant.nbytes for tenant in busy) >= newcomer.nbytes:
         cure = f"Try again when these are no longer in use: {', '.join(t.name for t in busy)}."
     else:
         cure = "Use a smaller model, or start the server with --quantize or less --cache-memory."
-    raise HTTPError(
+    raise (HTTPError if may_fit_later else LastingError)(
         503,
         f"{newcomer.name} needs about {format_bytes(newcomer.nbytes)} of memory, but only "
         f"{format_bytes(max(free, 0))} can be had beside the {format_bytes(room.kept_bytes)} that "

@@ -12,7 +12,7 @@ from stretto.config import EngineConfig
 from stretto.errors import ConfigError, EngineError, ModelError
 from stretto.server.demand.memory import choose_victims, measure_room
 from stretto.server.demand.offer import Offer
-from stretto.server.sending.errors import HTTPError
+from stretto.server.sending.errors import HTTPError, LastingError
 from stretto.server.served.model import Served, serve_engine
 from stretto.startup import Engine, Fleet
 
@@ -92,7 +92,7 @@ class Residents:
         except (ConfigError, ModelError) as error:
             message = f"{offer.name} cannot be loaded. {error}"
             logger.error("%s", message)
-            raise HTTPError(503, message, "model", "model_load_failed") from error
+            raise LastingError(503, message, "model", "model_load_failed") from error
         finally:
             if resident.engine is None:
                 del self._residents[offer.name]  # so the next request tries again

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from itertools import islice
 
 from stretto.front.tasks import Use, wrong_use
@@ -18,8 +19,6 @@ from stretto.server.sending.errors import HTTPError
 from stretto.server.served.choice import Entry, best_suited, fit, is_stand_in, only_one
 from stretto.server.served.model import Served, ServedGraph, ServedModel, serve_engine
 from stretto.startup import Engine, Fleet
-
-__all__ = ["Catalogue", "Served"]
 
 logger = logging.getLogger("stretto")
 
@@ -94,7 +93,11 @@ class Catalogue:
 
     async def load(self, entry: Entry) -> Served:
         """Call `hold` before the next `await`."""
-        return await self._residents.load(entry) if isinstance(entry, Offer) else entry
+        if isinstance(entry, Offer):
+            return await self._residents.load(entry)
+        if entry.parent and entry.parent not in self._named and entry.engine.failure:
+            return await self._move_adapter(entry, entry.parent)
+        return entry
 
     def hold(self, model: Served) -> AbstractContextManager[None]:
         """Open while a request uses the model."""
@@ -121,6 +124,15 @@ class Catalogue:
     def remove_adapter(self, name: str) -> None:
         self._named.pop(name, None)
         self._bases.pop(name, ExitStack()).close()
+
+    async def _move_adapter(self, adapter: ServedModel, base_name: str) -> ServedModel:
+        """A new worker could not load its model as it was, so that is loaded afresh."""
+        if not isinstance(base := await self.load(await self.named(base_name)), ServedModel):
+            raise wrong_use(base.uses, adapter.uses[0])
+        moved = replace(adapter, engine=base.engine)
+        if self._named.get(adapter.name) is adapter:  # else it was unloaded or replaced meanwhile
+            self.add_adapter(moved)
+        return moved
 
     def _loaded(self, name: str) -> Served | None:
         if name not in (models := self.models) and (offer := self._stock.named(name)):
