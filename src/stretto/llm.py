@@ -24,7 +24,7 @@ from stretto.outputs import (
     ScoringOutput,
     Transcription,
 )
-from stretto.params import LoRARequest, SamplingParams
+from stretto.params import LoRARequest, SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from stretto.front.open_request import OpenRequest
@@ -183,6 +183,7 @@ class LLM(_Configured):
         prompt: str | None = None,
         temperature: float = 0.0,
         seed: int | None = None,
+        structured_outputs: StructuredOutputsParams | Mapping[str, Any] | type | None = None,
         lora_request: _Adapter = None,
     ) -> list[Transcription]:
         """Takes a path, a file's bytes, an open file or `(samples, rate)`, or several of those."""
@@ -196,6 +197,7 @@ class LLM(_Configured):
             prompt=prompt,
             temperature=temperature,
             seed=seed,
+            structured_outputs=structured_outputs,
             lora_request=lora_request,
         )
 

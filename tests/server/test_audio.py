@@ -56,6 +56,16 @@ def test_every_format_holds_the_same_transcript(whisper, short, validate):
     assert ask("vtt") == f"WEBVTT\n\n{times}\n{plain.text}\n\n"
 
 
+def test_a_transcript_is_held_to_a_grammar_that_comes_as_json(whisper, short, long):
+    asked = '{"choice": ["He might.", "She will."]}'
+    assert post(whisper, short, structured_outputs=asked).json()["text"] == "He might."
+    for reply in (
+        post(whisper, long, structured_outputs=asked),
+        post(whisper, short, **{"structured_outputs[choice][]": "He might."}),
+    ):
+        assert (reply.status_code, reply.json()["error"]["param"]) == (400, "structured_outputs")
+
+
 def test_a_browser_s_recording_is_known_by_its_content(whisper):
     speech = prompts(3, seed=3)
     webm = muxed(np.stack([speech.samples] * 2, 1), RATE, "webm", "libopus", live="1")

@@ -97,5 +97,9 @@ class Dialect:
             return [self.start_id]
         return [self.start_id, self.language_ids[language], self.task_ids[task]]
 
+    @property
+    def no_timestamps_id(self) -> int:
+        return self.rules.first_id - 1
+
     def text(self, token_ids: list[int]) -> str:
         return self.tokenizer.decode(t for t in token_ids if t < self.rules.end_id)

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
 from stretto.errors import RequestError
 from stretto.front.intake import check_options
-from stretto.params import SamplingParams
+from stretto.params import SamplingParams, as_structure
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +16,7 @@ class SpeechOptions:
     prompt: str | None = None
     temperature: float = 0.0
     seed: int | None = None
+    structured_outputs: Any = None  # in any form that `SamplingParams` takes
     priority: int = 0
     cache_salt: str | None = None
 
@@ -27,6 +29,7 @@ class SpeechOptions:
         if not (isinstance(self.temperature, Real) and 0 <= self.temperature <= 1):
             raise self._refuse("temperature", "between 0 and 1")
         check_options(SamplingParams(seed=self.seed), self.priority, self.cache_salt)
+        object.__setattr__(self, "structured_outputs", as_structure(self.structured_outputs))
 
     def _refuse(self, name: str, rule: str) -> RequestError:
         return RequestError(f"{name} must be {rule}, but is {getattr(self, name)!r:.80}.", name)

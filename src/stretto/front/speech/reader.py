@@ -15,6 +15,7 @@ from stretto.front.open_request import OpenRequest
 from stretto.front.record import RequestRecord
 from stretto.front.speech.dialect import Dialect
 from stretto.front.speech.options import SpeechOptions
+from stretto.front.speech.structure import transcript_grammar
 from stretto.media.log_mel import Samples, log_mel
 from stretto.models.encoder import EncoderInput
 from stretto.models.whisper import FRAMES_PER_POSITION
@@ -85,6 +86,8 @@ class Reader:
                 code="context_length_exceeded",
             )
         self._context = dialect.context(options.prompt, context // 2)
+        asked = options.structured_outputs
+        self.grammar = transcript_grammar(asked) if asked else None
         self._codec, self._options, self._adapter = intake.codec, options, adapter
 
     def read(self, samples: Samples, start: int, language: str | None) -> Asking[Reading | None]:
@@ -97,10 +100,13 @@ class Reader:
         window = EncoderInput.of(log_mel(samples, frames, dialect.mels), dialect.positions)
         language = language or (yield from self._detect_language(window))
         prompt = self._context + dialect.opening(language, options.task)
+        prompt += [dialect.no_timestamps_id] if self.grammar else []
         params = replace(GREEDY, max_tokens=0, prompt_logprobs=0)
         probe = self._request(window, [dialect.start_id, dialect.no_speech_id], params)
         readings: list[Reading] = []
-        for temperature in (options.temperature,) if options.temperature else _TEMPERATURES:
+        # A grammar may force words that the model is unsure of, which no other try would mend.
+        is_one_try = options.temperature or self.grammar
+        for temperature in (options.temperature,) if is_one_try else _TEMPERATURES:
             seed = int(options.seed or 0) + start + len(readings)
             attempt = self._attempt(window, prompt, temperature, seed % 2**64)
             yield from _ask([attempt] if readings else [attempt, probe])
@@ -130,7 +136,7 @@ class Reader:
             stop_token_ids=[self.dialect.rules.end_id],
             logprobs=0,
         )
-        return self._request(window, prompt, params, timed=True)
+        return self._request(window, prompt, params, writes=True)
 
     def _judge(self, attempt: RequestRecord, probe: RequestRecord, language: str) -> Reading:
         (choice,) = attempt.choices
@@ -148,7 +154,7 @@ class Reader:
         )
 
     def _request(
-        self, window: EncoderInput, prompt: list[int], params: SamplingParams, timed: bool = False
+        self, window: EncoderInput, prompt: list[int], params: SamplingParams, writes: bool = False
     ) -> OpenRequest:
         request = Request(
             uuid.uuid4().hex,
@@ -158,7 +164,8 @@ class Reader:
             cache_salt=self._options.cache_salt,
             adapter=self._adapter,
             media=[window],
-            timestamps=self.dialect.rules if timed else None,
+            timestamps=self.dialect.rules if writes and not self.grammar else None,
+            grammar=self.grammar if writes else None,
         )
         return open_internal(request, self._codec)
 

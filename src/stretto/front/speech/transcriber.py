@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stretto.errors import RequestError
 from stretto.front.rounds import Rounds
 from stretto.front.speech.reader import Asking, Reader, Reading
 from stretto.front.speech.stretches import TICK, Stretch, cut, leading_silence, shorter
+from stretto.front.speech.structure import structured_text
 from stretto.media.log_mel import HOP, RATE, Samples
 from stretto.media.recording import Recording
 from stretto.outputs import Transcription, TranscriptionSegment
@@ -43,6 +45,8 @@ class Transcriber:
                 window, is_last = held[:size], len(held) <= size
                 if used := leading_silence(window):
                     yield []
+                elif self._reader.grammar:
+                    used = yield from self._read_structured(window, is_last)
                 else:
                     used = yield from self._read(window, is_last)
                 held = held[used:]
@@ -67,28 +71,46 @@ class Transcriber:
         stretches, used = cut(
             token_ids, first_id, window, is_last=is_last, is_cut_short=reading.is_cut_short
         )
-        self._keep(reading, stretches)
+        texts = ((each, self._reader.dialect.text(each.token_ids).rstrip()) for each in stretches)
+        segments = [self._segment(reading, stretch, text) for stretch, text in texts if text]
+        text = "".join(segment.text for segment in segments)
+        self._keep(reading, segments, text if self.passages else text.lstrip())
         return used
 
-    def _keep(self, reading: Reading, stretches: list[Stretch]) -> None:
-        dialect = self._reader.dialect
-        segments = [
-            TranscriptionSegment(
-                start=(self._position + start) / RATE,
-                end=(self._position + end) / RATE,
-                text=text,
-                token_ids=token_ids,
-                temperature=reading.temperature,
-                avg_logprob=reading.avg_logprob,
-                compression_ratio=reading.compression_ratio,
-                no_speech_prob=reading.no_speech_prob,
+    def _read_structured(self, window: Samples, is_last: bool) -> Asking[int]:
+        """The model sees no other window's text, so one grammar cannot span two."""
+        if not is_last:
+            raise RequestError(
+                f"structured_outputs needs a recording of at most {len(window) / RATE:g} s after "
+                "its first sound, and this one is longer. Cut it, or leave that out.",
+                "structured_outputs",
             )
-            for start, end, token_ids in stretches
-            if (text := dialect.text(token_ids).rstrip())
-        ]
+        if reading := (yield from self._reader.read(window, self._position, self._language)):
+            if reading.is_cut_short:
+                raise RequestError(
+                    f"The transcript did not complete structured_outputs in "
+                    f"{len(reading.token_ids)} tokens. Ask for a shorter text.",
+                    "structured_outputs",
+                )
+            text = structured_text(self._reader.dialect.tokenizer, reading.token_ids)
+            whole = Stretch(0, len(window), reading.token_ids)
+            self._keep(reading, [self._segment(reading, whole, text)], text)
+        return len(window)
+
+    def _segment(self, reading: Reading, stretch: Stretch, text: str) -> TranscriptionSegment:
+        return TranscriptionSegment(
+            start=(self._position + stretch.start) / RATE,
+            end=(self._position + stretch.end) / RATE,
+            text=text,
+            token_ids=stretch.token_ids,
+            temperature=reading.temperature,
+            avg_logprob=reading.avg_logprob,
+            compression_ratio=reading.compression_ratio,
+            no_speech_prob=reading.no_speech_prob,
+        )
+
+    def _keep(self, reading: Reading, segments: list[TranscriptionSegment], text: str) -> None:
         if segments:
-            text = "".join(segment.text for segment in segments)
-            text = text if self.passages else text.lstrip()
             self.passages.append(Passage(self._position // HOP, segments, text))
             self._language = reading.language
 
