@@ -170,3 +170,19 @@ def test_what_was_read_outlives_its_file(folder):
     expected = module.a.to_float32()
     (folder / WEIGHTS).write_bytes(bytes((folder / WEIGHTS).stat().st_size))
     np.testing.assert_array_equal(module.a.data, expected)
+
+
+def test_a_fused_layer_cannot_be_adapted_both_whole_and_in_part(folder):
+    """nomic-embed's checkpoint has one layer for what transformers holds as three."""
+    whole, part = "encoder.layers.0.attn.Wqkv", "layers.0.self_attn.k_proj"
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2}')
+
+    def read_with(outputs):
+        shapes = {f"{name}.lora_A.weight": (2, 8) for name in outputs}
+        shapes |= {f"{name}.lora_B.weight": (count, 2) for name, count in outputs.items()}
+        save_file({name: np.ones(shape, "f4") for name, shape in shapes.items()}, folder / WEIGHTS)
+        return [(m.name, m.first_output) for m in read_adapter(folder, {whole: (24, 8)}).modules]
+
+    assert (read_with({whole: 24}), read_with({part: 8})) == ([(whole, 0)], [(whole, 8)])
+    with pytest.raises(ModelError, match="one layer of this model"):
+        read_with({whole: 24, part: 8})

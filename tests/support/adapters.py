@@ -4,7 +4,7 @@ from functools import cache
 from pathlib import Path
 
 from stretto.engine.request import AdapterSource
-from stretto.loading.adapter import _unwrapped, read_adapter
+from stretto.loading.adapter import _targets, _unwrapped, read_adapter
 from tests.support.models import reference_model
 from tests.support.stages import open_stage
 
@@ -22,17 +22,28 @@ STYLES = (
 
 
 def build_adapter(folder: Path, model: Path, seed: int = 0, **options) -> AdapterSource:
-    """On every module that both Stretto and PEFT can adapt. A new B is zero, so both are drawn."""
-    import peft
-    import torch
-
+    """On every module that both Stretto and PEFT can adapt."""
     shapes, base = open_stage(model).info.adaptable, reference_model(model)
     # On a Mamba, PEFT refuses the first, and transformers goes around the second's adapter.
     refused = ("out_proj", "dt_proj") if base.config.model_type in ("mamba", "mamba2") else ()
-    known = set(map(_unwrapped, shapes))
+    known = _targets(shapes)
     names = [name for name, _ in base.named_modules() if _unwrapped(name) in known]
     targets = [name for name in names if not name.endswith(refused)]
-    adapted = peft.get_peft_model(base, peft.LoraConfig(**{"target_modules": targets} | options))
+    _save(folder, base, seed, {"target_modules": targets} | options)
+    return AdapterSource(str(folder), read_adapter(folder, shapes).digest)
+
+
+def save_adapter(folder: Path, model: Path, **options) -> None:
+    """Whether or not Stretto can apply it."""
+    _save(folder, reference_model(model), 0, options)
+
+
+def _save(folder: Path, base, seed: int, options: dict) -> None:
+    """A new B is zero, so both matrices are drawn."""
+    import peft
+    import torch
+
+    adapted = peft.get_peft_model(base, peft.LoraConfig(**options))
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, weight in adapted.named_parameters():
@@ -40,7 +51,16 @@ def build_adapter(folder: Path, model: Path, seed: int = 0, **options) -> Adapte
                 noise = torch.randn(weight.shape, generator=generator)
                 weight.copy_(noise * 0.4 / weight.shape[1] ** 0.5)
     adapted.save_pretrained(folder, save_embedding_layers=False)
-    return AdapterSource(str(folder), read_adapter(folder, shapes).digest)
+
+
+def merge_adapter(model: Path, adapter: AdapterSource) -> None:
+    """Has PEFT add it to the model's weights, and leaves the folder's other files as they are."""
+    import peft
+
+    config = (model / "config.json").read_bytes()
+    merged = peft.PeftModel.from_pretrained(reference_model(model), adapter.folder)
+    merged.merge_and_unload().save_pretrained(model)
+    (model / "config.json").write_bytes(config)
 
 
 @cache

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,15 @@ _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 # A checkpoint and an adapter may differ in these: transformers has moved some between versions, and
 # OpenAI's GPT-2 was saved without the last.
 _WRAPPERS = frozenset({"model", "language_model", "text_model", "vision_model", "transformer"})
+# transformers renames nomic-embed's layers as it loads them, and cuts one in three. These are its
+# names, each with the checkpoint's, which part of that one's outputs it is, and of how many.
+_RENAMED = {
+    **{f"self_attn.{x}_proj": ("attn.Wqkv", part, 3) for part, x in enumerate("qkv")},
+    "self_attn.o_proj": ("attn.out_proj", 0, 1),
+    "mlp.gate_proj": ("mlp.fc12", 0, 1),
+    "mlp.up_proj": ("mlp.fc11", 0, 1),
+    "mlp.down_proj": ("mlp.fc2", 0, 1),
+}
 _MOST_RANK = 512  # as the native kernels have it
 _MERGE = "merge it into the model with PEFT's merge_and_unload, and load the result."
 # Any other option that is set is refused, so that one from a newer PEFT is never ignored.
@@ -48,18 +57,27 @@ _PLAIN_VALUES: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True)
 class LoRAModule:
-    """Adds `scale * b @ a @ x` to the output of the linear layer called `name`."""
+    """Adds `scale * b @ a @ x` to the linear layer called `name`, from its `first_output` on."""
 
     name: str
     a: Stored  # [rank, inputs]
     b: Stored  # [outputs, rank]
     scale: float
+    first_output: int = 0
+
+
+class _Target(NamedTuple):
+    """A module by the model's name for it, and which of its outputs are adapted."""
+
+    module: str
+    first_output: int
+    outputs: int
 
 
 @dataclass(frozen=True)
 class LoRA:
     digest: str  # of every weight and scale
-    modules: list[LoRAModule]
+    modules: list[LoRAModule]  # sorted by name
 
 
 def read_adapter(folder: Path, adaptable: Mapping[str, tuple[int, int]]) -> LoRA:
@@ -69,17 +87,17 @@ def read_adapter(folder: Path, adaptable: Mapping[str, tuple[int, int]]) -> LoRA
     _refuse_other_options(folder, config)
     pairs = _pair_tensors(folder, copy_tensors(folder / _WEIGHTS), adaptable)
     modules = []
-    for module, (name, pair) in sorted(pairs.items()):
+    for (module, first_output, outputs), (name, pair) in sorted(pairs.items()):
         rank, scale = _rank_and_scale(folder, config, name)
         if rank > _MOST_RANK:
             raise ModelError(
                 f"The adapter {folder} has rank {rank} for {name}, and the most is {_MOST_RANK}: "
                 f"{_MERGE}"
             )
-        outputs, inputs = adaptable[module]
+        _, inputs = adaptable[module]
         a = _checked(folder, f"{name}.lora_A", pair.get("A"), (rank, inputs))
         b = _checked(folder, f"{name}.lora_B", pair.get("B"), (outputs, rank))
-        modules.append(LoRAModule(module, a, b, scale))
+        modules.append(LoRAModule(module, a, b, scale, first_output))
     return LoRA(_digest(modules), modules)
 
 
@@ -115,13 +133,13 @@ def _refuse_other_options(folder: Path, config: dict[str, Any]) -> None:
 
 def _pair_tensors(
     folder: Path, tensors: dict[str, Stored], adaptable: Mapping[str, tuple[int, int]]
-) -> dict[str, tuple[str, dict[str, Stored]]]:
-    """By the model's name for each module: the adapter's name for it, and its A and B."""
-    pairs: dict[str, tuple[str, dict[str, Stored]]] = {}
-    modules = {_unwrapped(module): module for module in adaptable}
+) -> dict[_Target, tuple[str, dict[str, Stored]]]:
+    """For each target: the adapter's name for it, and its A and B."""
+    pairs: dict[_Target, tuple[str, dict[str, Stored]]] = {}
+    targets, first = _targets(adaptable), dict[str, _Target]()
     for name, tensor in tensors.items():
         match = _TENSOR.fullmatch(name)
-        if not match or not (found := modules.get(_unwrapped(match[1]))):
+        if not match or not (found := targets.get(_unwrapped(match[1]))):
             layers = ", ".join(sorted({module.rpartition(".")[2] for module in adaptable}))
             raise ModelError(
                 f"The adapter {folder} holds {name:.200}, which is not the LoRA weight of a layer "
@@ -129,6 +147,8 @@ def _pair_tensors(
                 f"trained on this model, {_MERGE}"
             )
         known_as, pair = pairs.setdefault(found, (match[1], {}))
+        if (other := first.setdefault(found.module, found)).outputs != found.outputs:
+            known_as = pairs[other][0]  # one is a part of the other
         if known_as != match[1]:
             raise ModelError(
                 f"The adapter {folder} holds both {known_as:.200} and {match[1]:.200}, which are "
@@ -140,6 +160,17 @@ def _pair_tensors(
             f"The adapter {folder} has no weights, so no module matches: save it again."
         )
     return pairs
+
+
+def _targets(adaptable: Mapping[str, tuple[int, int]]) -> dict[tuple[str, ...], _Target]:
+    """By each name that an adapter may use."""
+    targets = {_unwrapped(name): _Target(name, 0, shape[0]) for name, shape in adaptable.items()}
+    for module, (outputs, _) in adaptable.items():
+        for theirs, (ours, part, parts) in _RENAMED.items():
+            if match := re.fullmatch(rf"encoder\.(layers\.\d+)\.{ours}", module):
+                each = outputs // parts
+                targets[_unwrapped(f"{match[1]}.{theirs}")] = _Target(module, part * each, each)
+    return targets
 
 
 def _unwrapped(module: str) -> tuple[str, ...]:
@@ -208,8 +239,9 @@ def _checked(folder: Path, name: str, tensor: Stored | None, shape: tuple[int, i
 def _digest(modules: list[LoRAModule]) -> str:
     digest = hashlib.sha256()
     for module in modules:
+        place = module.name, module.first_output
         for tensor in (module.a, module.b):
-            heading = module.name, module.scale, tensor.format, tensor.data.shape
+            heading = place, module.scale, tensor.format, tensor.data.shape
             digest.update(repr(heading).encode())
             digest.update(tensor.data.data)
     return digest.hexdigest()

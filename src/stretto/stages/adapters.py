@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -65,9 +67,9 @@ class Adapters:
                 f"The adapter in {source.folder} changed while the request was open. Send it again."
             )
         # In the model's order, so that a step reads the adapter as one stream.
-        modules = {module.name: module for module in lora.modules}
+        modules = {name: list(each) for name, each in groupby(lora.modules, attrgetter("name"))}
         return [
-            LowRank(place.matrix, place.first_output, module.a, module.b, module.scale)
+            LowRank(place.matrix, place.first_output + m.first_output, m.a, m.b, m.scale)
             for name, place in self._places.items()
-            if (module := modules.get(name))
+            for m in modules.get(name, ())
         ]
