@@ -4,12 +4,14 @@ Each import waits until the worker has been given its next piece of work, so tha
 start up side by side.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from stretto.config import EngineConfig, Placement
+from stretto.errors import ConfigError
 from stretto.stages.registry import StageSource, blaming
 
 if TYPE_CHECKING:
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
     from stretto.front.jobs import JobEngine
     from stretto.worker.keeper import Figure, Keeper
     from stretto.worker.remote_stage import RemoteStage
+
+logger = logging.getLogger("stretto")
 
 Engine: TypeAlias = "AsyncEngine | JobEngine"
 
@@ -195,12 +199,24 @@ def find_any_model(model: Wanted) -> StageSource:
         return StageSource("custom", config.model, config, model.options, model.origin)
     if is_voice(config.model):
         require_extra("speech", config.model)
+        _check_job_settings(config, "a voice")
         path = resolve_voice(config.model, config.revision)
         return StageSource("voice", str(path), config, origin=model.origin)
     path = _resolve(config, resolve_any_model)
     if is_diffusion(path):
+        _check_job_settings(config, "an image model")
         return StageSource("diffusion", str(path), config, origin=model.origin)
     return StageSource("tokens", str(path), config, origin=model.origin)
+
+
+def _check_job_settings(config: EngineConfig, kind: str) -> None:
+    for name in ("lora", "speculate"):
+        if getattr(config, name):
+            raise ConfigError(
+                f"{name} is for models of tokens, and {config.model} is {kind}. Leave it out."
+            )
+    if config.quantize:  # a server gives it to all of its models, so it need be no mistake
+        logger.warning("quantize is for models of tokens, so %s stays in float32.", config.model)
 
 
 def _resolve(config: EngineConfig, resolve: Callable[..., Path]) -> Path:
