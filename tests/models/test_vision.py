@@ -18,7 +18,7 @@ from stretto.models.encoder import EncoderInput
 from stretto.models.idefics3 import read_idefics3
 from stretto.models.qwen3_vl import Qwen3VLTower, read_qwen3_vl
 from stretto.models.settings import Settings
-from tests.support.models import Recipe, edit_config, random_tokens
+from tests.support.models import FAMILIES, Recipe, edit_config, random_tokens
 from tests.support.vision import (
     LEVELS,
     VISION_FAMILIES,
@@ -36,6 +36,9 @@ PARTS = [random_tokens(7), Picture(1), [5], Picture(2), random_tokens(30, 1)]
 PARTS += [Picture(3, (1, 13)), [6], Picture(4, (7, 1)), random_tokens(9, 2)]
 VARIANTS = {
     "smolvlm": Recipe("smolvlm", VISION_FAMILIES["idefics3"].settings),
+    "qwen3_5_moe": replace(
+        varied("qwen3_5", FAMILIES["qwen3_5_moe"].settings), model_type="qwen3_5_moe"
+    ),
     "idefics3 tied": varied("idefics3", tie_word_embeddings=True),
     "idefics3 with one layer": varied("idefics3", vision={"num_hidden_layers": 1}),
     # The sides of SmolVLM-2.2B and of Idefics3-8B.
