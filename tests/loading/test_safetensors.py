@@ -1,11 +1,13 @@
 """Reading tensors in place, against the files that the safetensors package writes."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 
 from stretto.errors import ModelError
 from stretto.loading.safetensors import SafetensorsCheckpoint
@@ -102,7 +104,7 @@ def test_a_pointer_left_by_git_is_refused_with_the_cure(tmp_path):
         ({"v": ONES}, "no tensor w"),
         ({"w": ONES | {"shape": [1, 2]}}, r"tensor w .* shape \(1, 2\), but .* \(2,\)"),
         ({"w": ONES | {"dtype": "I32"}}, "tensor w .* is I32"),
-        ({"w": ONES | {"data_offsets": [0, 4]}}, "tensor w .* does not fill its shape"),
+        ({"w": ONES | {"shape": [3]}}, "tensor w .* does not fill its shape"),
         ({"w": ONES | {"data_offsets": [-4, 4]}}, "not a safetensors file"),
         ({"w": ONES | {"data_offsets": [0, float("inf")]}}, "not a safetensors file"),
         ({"w": {}}, "not a safetensors file"),
@@ -113,3 +115,51 @@ def test_a_tensor_that_is_not_as_expected_is_refused(tmp_path, header, cause):
     write_raw(tmp_path, header)
     with pytest.raises(ModelError, match=cause):
         SafetensorsCheckpoint(tmp_path).read("w", (2,))
+
+
+def at(start, end):
+    return {"dtype": "F32", "shape": [(end - start) // 4], "data_offsets": [start, end]}
+
+
+@pytest.mark.parametrize(
+    ("header", "cause"),
+    [
+        ({"w": at(0, 8), "v": at(4, 8)}, "the tensor 'v' starts at byte"),
+        ({"w": at(4, 8)}, "the tensor 'w' starts at byte"),
+        ({"w": at(0, 4)}, "4 bytes after its last tensor"),
+        ({"w": ONES | {"shape": [-1, -2]}}, "not a safetensors file"),
+        ({"w": ONES | {"shape": "2"}}, "not a safetensors file"),
+        ({"w": ONES | {"data_offsets": [0.5, 8]}}, "not a safetensors file"),
+    ],
+)
+def test_a_layout_that_the_library_refuses_is_refused(tmp_path, header, cause):
+    write_raw(tmp_path, header)
+    with pytest.raises(SafetensorError):
+        load_file(tmp_path / "model.safetensors")
+    with pytest.raises(ModelError, match=cause):
+        SafetensorsCheckpoint(tmp_path)
+
+
+def test_scalars_empty_tensors_and_any_order_are_read_as_the_library_reads_them(tmp_path):
+    write_raw(tmp_path, {"w": at(4, 8) | {"shape": []}, "empty": at(4, 4), "v": at(0, 4)})
+    theirs, ours = load_file(tmp_path / "model.safetensors"), SafetensorsCheckpoint(tmp_path)
+    for name in "wv":
+        assert np.array_equal(ours.read(name, theirs[name].shape).data, theirs[name].numpy())
+
+
+def test_a_tensor_that_the_index_omits_or_misplaces_is_found_in_its_shard(tmp_path):
+    save_file({"x": torch.tensor([1.0]), "y": torch.tensor([2.0])}, tmp_path / "a.safetensors")
+    save_file({"z": torch.tensor([3.0])}, tmp_path / "b.safetensors")
+    write_index(tmp_path, {"x": "b.safetensors", "z": "a.safetensors"})
+    checkpoint = SafetensorsCheckpoint(tmp_path)
+    assert [checkpoint.read(name, (1,)).data.item() for name in "xyz"] == [1, 2, 3]
+
+
+def test_an_index_without_any_of_its_shards_gives_way_to_the_single_file(small_model, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    shutil.copytree(small_model(), tmp_path, dirs_exist_ok=True)
+    write_index(tmp_path, {"model.norm.weight": "model-00001-of-00002.safetensors"})
+    norm = AutoModelForCausalLM.from_pretrained(tmp_path).model.norm.weight.detach().numpy()
+    stored = SafetensorsCheckpoint(tmp_path).read("model.norm.weight", norm.shape)
+    assert np.array_equal(stored.to_float32(), norm)

@@ -9,6 +9,7 @@ from pathlib import Path
 from stretto.errors import ModelError
 from stretto.loading import hub_client
 from stretto.loading.folder import read_json, read_optional_json
+from stretto.loading.shards import read_weight_map
 
 MODEL_INDEX = "model_index.json"
 
@@ -65,14 +66,7 @@ class Weights:
     def paths(self, folder: Path) -> list[Path]:
         if self.file.endswith(".safetensors"):
             return [folder / self.file]
-        shards = read_json(folder / self.file).get("weight_map")
-        names = list(shards.values()) if isinstance(shards, dict) else []
-        if not names or not all(re.fullmatch(r"[\w.-]+\.safetensors", str(n)) for n in names):
-            raise ModelError(
-                f"The weight_map in {folder / self.file} does not name safetensors files beside "
-                "it: use another copy of the model."
-            )
-        return [folder / name for name in sorted(set(names))]
+        return [folder / name for name in sorted(set(read_weight_map(folder / self.file).values()))]
 
 
 def is_diffusion(path: Path) -> bool:

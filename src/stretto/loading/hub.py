@@ -10,18 +10,17 @@ from pathlib import Path
 from stretto.errors import ModelError
 from stretto.extras import require_extra
 from stretto.loading import diffusers, hub_client
-from stretto.loading.folder import read_json, read_optional_json
+from stretto.loading.folder import read_optional_json
 from stretto.loading.gguf import hub as gguf_hub
 from stretto.loading.gguf.names import DEFAULT_TAGS, choose_model, find_models, is_gguf
 from stretto.loading.modules import MODULE_LIST, list_modules
 from stretto.loading.reading import LIBRARY_SETTINGS, TRANSFORMER_SETTINGS
+from stretto.loading.shards import INDEX, WEIGHTS, weight_files
 
 logger = logging.getLogger("stretto")
 
 _CONFIG = "config.json"
 _TOKENIZER = "tokenizer.json"
-_WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
 _SMALL_FILES = (
     _CONFIG,
     _TOKENIZER,
@@ -36,7 +35,7 @@ _SMALL_FILES = (
     TRANSFORMER_SETTINGS,
     LIBRARY_SETTINGS,
     MODULE_LIST,
-    _INDEX,
+    INDEX,
 )
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
@@ -137,7 +136,7 @@ def _find_on_hub(model: str, revision: str | None, check: Check, admit: _Admit) 
     usable = cached if cached and _can_run(cached) else None
     if usable and not _unaccounted(usable):
         return usable
-    is_gguf_only = cached and all(hub_client.is_known_absent(cached, n) for n in (_WEIGHTS, _INDEX))
+    is_gguf_only = cached and all(hub_client.is_known_absent(cached, n) for n in (WEIGHTS, INDEX))
     if is_gguf_only and (file := gguf_hub.find_cached(model, revision, DEFAULT_TAGS[:1])):
         return file
     # Weights already here are worth more than a newer commit, which would replace them.
@@ -165,7 +164,7 @@ def _find_on_hub(model: str, revision: str | None, check: Check, admit: _Admit) 
         return _download(model, pinned, listing, check)
     file = gguf_hub.download(model, revision, None, listing)
     if snapshot := hub_client.cached_snapshot(model, revision):
-        for name in (_WEIGHTS, _INDEX):
+        for name in (WEIGHTS, INDEX):
             hub_client.mark_absent(snapshot, name)
     return file
 
@@ -180,7 +179,7 @@ def _complete_pipeline(model: str, revision: str | None, cached: Path) -> Path:
 
 
 def _has_safetensors(names: Collection[str]) -> bool:
-    return _WEIGHTS in names or _INDEX in names
+    return WEIGHTS in names or INDEX in names
 
 
 def _require_files(model: str, names: Collection[str], required: tuple[str, ...]) -> None:
@@ -193,26 +192,13 @@ def _require_files(model: str, names: Collection[str], required: tuple[str, ...]
             )
     if not _has_safetensors(names):
         raise ModelError(
-            f"{model} has no {_WEIGHTS} or {_INDEX}: use a copy whose weights are safetensors "
+            f"{model} has no {WEIGHTS} or {INDEX}: use a copy whose weights are safetensors "
             "or GGUF."
         )
 
 
-def _weight_files(folder: Path) -> list[str]:
-    if not (folder / _INDEX).exists():
-        return [_WEIGHTS]
-    shards = read_json(folder / _INDEX).get("weight_map")
-    names = list(shards.values()) if isinstance(shards, dict) else []
-    if not names or not all(isinstance(n, str) and n.endswith(".safetensors") for n in names):
-        raise ModelError(
-            f"The weight_map in {folder / _INDEX} does not name safetensors files: "
-            "use another copy of the model."
-        )
-    return sorted(set(names))
-
-
 def _can_run(snapshot: Path) -> bool:
-    return all((snapshot / n).is_file() for n in (_CONFIG, _TOKENIZER, *_weight_files(snapshot)))
+    return all((snapshot / n).is_file() for n in (_CONFIG, _TOKENIZER, *weight_files(snapshot)))
 
 
 def _optional_files(snapshot: Path) -> Iterator[str]:
@@ -247,7 +233,8 @@ def _download(model: str, revision: str | None, listing: hub_client.Listing, che
         else:
             hub_client.mark_absent(folder, name)
 
-    missing = [name for name in _weight_files(folder) if not (folder / name).is_file()]
+    names = weight_files(folder, listing.sizes)
+    missing = [name for name in names if not (folder / name).is_file()]
     if unlisted := [name for name in missing if name not in listing.sizes]:
         raise ModelError(
             f"{model} lacks {unlisted[0]}, which its index names: use another --revision or copy."

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from stretto.errors import ModelError
 from stretto.loading.folder import is_in_folder, read_json_value
+from stretto.loading.shards import WEIGHTS
 
 MODULE_LIST = "modules.json"
-WEIGHTS = "model.safetensors"
 LOGIT_SCORE = "LogitScore"  # the module that scores a pair by a decoder's logits
 _LIBRARY = "sentence_transformers."
 

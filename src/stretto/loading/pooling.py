@@ -13,10 +13,11 @@ from stretto.backends.weights import Activation, Linear
 from stretto.errors import ModelError
 from stretto.loading.checkpoint import Checkpoint
 from stretto.loading.folder import read_json
-from stretto.loading.modules import MODULE_LIST, WEIGHTS, Module, list_modules
+from stretto.loading.modules import MODULE_LIST, Module, list_modules
 from stretto.loading.reading import LIBRARY_SETTINGS, library_settings, load_reading
 from stretto.loading.safetensors import SafetensorsCheckpoint
 from stretto.loading.scoring import classifier_direction, logit_direction
+from stretto.loading.shards import WEIGHTS
 from stretto.loading.weights import CheckpointWeights, Holder
 from stretto.models.model import Model, Weights
 from stretto.models.pooling import LAST_TOKEN, REDUCTIONS, Dense, Pooling, PoolingLayer, unit_length

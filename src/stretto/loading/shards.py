@@ -14,6 +14,9 @@ from stretto.errors import ModelError
 from stretto.loading.checkpoint import FLOAT_TYPES, map_bytes
 from stretto.loading.folder import is_in_folder, read_json
 
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 # All but floats are read as their bits, unsigned.
 _DTYPES = {name: dtype for name, (_, dtype) in FLOAT_TYPES.items()} | {"I32": "<u4"}
@@ -44,15 +47,41 @@ class Entry:
         return map_bytes(self.path, self.start, self.end, _DTYPES[self.dtype]).reshape(self.shape)
 
 
-def read_entries(folder: Path) -> dict[str, Entry]:
-    index = folder / "model.safetensors.index.json"
-    if not index.exists():
-        return read_header(folder / "model.safetensors")
+def read_weight_map(index: Path) -> dict[str, str]:
+    """The file of each tensor."""
     files = read_json(index).get("weight_map")
-    if not isinstance(files, dict) or not all(map(is_in_folder, files.values())):
-        raise ModelError(f"{index} does not map tensors to files in its folder.")
-    headers = {file: read_header(folder / file) for file in sorted(set(files.values()))}
-    return {name: headers[file][name] for name, file in files.items() if name in headers[file]}
+    if not (isinstance(files, dict) and files and all(map(_is_shard, files.values()))):
+        raise ModelError(
+            f"The weight_map in {index} does not name safetensors files in its folder: use another "
+            "copy of the model."
+        )
+    return files
+
+
+def _is_shard(name: Any) -> bool:
+    return is_in_folder(name) and name.endswith(".safetensors")
+
+
+def weight_files(folder: Path, offered: Collection[str] | None = None) -> list[str]:
+    """`offered` are the files that can be had, if those are not only the ones in `folder`.
+
+    Saving a model whole where it lay in shards can leave their index behind, with none of them.
+    """
+    if not (folder / INDEX).exists():
+        return [WEIGHTS]
+    shards = sorted(set(read_weight_map(folder / INDEX).values()))
+    if offered is None:
+        offered = [name for name in (WEIGHTS, *shards) if (folder / name).is_file()]
+    is_stale = WEIGHTS in offered and not any(name in offered for name in shards)
+    return [WEIGHTS] if is_stale else shards
+
+
+def read_entries(folder: Path) -> dict[str, Entry]:
+    """Every tensor of every shard. Where two have one, the index says whose counts."""
+    headers = {file: read_header(folder / file) for file in weight_files(folder)}
+    files = read_weight_map(folder / INDEX) if len(headers) > 1 else {}
+    entries = {name: entry for header in headers.values() for name, entry in header.items()}
+    return entries | {n: headers[file][n] for n, file in files.items() if n in headers[file]}
 
 
 def read_header(path: Path) -> dict[str, Entry]:
@@ -71,27 +100,36 @@ def read_header(path: Path) -> dict[str, Entry]:
             for name, fields in json.loads(header).items()
             if name != "__metadata__"
         }
-    except (
-        ValueError,
-        TypeError,
-        KeyError,
-        AttributeError,
-        OverflowError,
-        RecursionError,
-    ) as error:
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise ModelError(
             f"{path} is cut off, or is not a safetensors file. Download it again "
             "(in a git clone, with `git lfs pull`)."
         ) from error
-    needed = max((entry.end for entry in entries.values()), default=0)
-    if needed > size:
-        raise ModelError(f"{path} is cut off: it has {size} of {needed} bytes. Download it again.")
+    _check_places(path, entries, 8 + length, size)
     return entries
 
 
 def _parse_entry(path: Path, data_start: int, fields: Any) -> Entry:
-    start, end = map(int, fields["data_offsets"])
-    if not 0 <= start <= end:
-        raise ValueError("offsets out of order")
-    shape = tuple(map(int, fields["shape"]))
+    (start, end), shape = fields["data_offsets"], tuple(fields["shape"])
+    if not all(type(n) is int and n >= 0 for n in (start, end, *shape)) or start > end:
+        raise ValueError("sizes must be whole numbers, and offsets in order")
     return Entry(path, str(fields["dtype"]), shape, data_start + start, data_start + end)
+
+
+def _check_places(path: Path, entries: dict[str, Entry], data_start: int, size: int) -> None:
+    """The format has no checksum, but its tensors must fill the file, each after the last."""
+    end = data_start
+    for name, entry in sorted(entries.items(), key=lambda item: (item[1].start, item[1].end)):
+        if entry.start != end:
+            raise ModelError(
+                f"{path} is damaged: the tensor {name!r:.80} starts at byte {entry.start}, where "
+                f"{end} would fit. Download it again."
+            )
+        end = entry.end
+    if end > size:
+        raise ModelError(f"{path} is cut off: it has {size} of {end} bytes. Download it again.")
+    if end < size:
+        raise ModelError(
+            f"{path} is damaged: it has {size - end} bytes after its last tensor. "
+            "Download it again."
+        )
