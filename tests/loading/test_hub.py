@@ -3,13 +3,14 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from stretto.errors import ModelError
 from stretto.loading.hub import resolve_model
-from tests.support.hub import COMMIT, MODEL, Hub
+from tests.support.hub import COMMIT, MODEL, Fault, Hub
 
 SHARDS = {"model-1.safetensors": "one", "model-2.safetensors": "two"}
 NEEDED = {
@@ -177,6 +178,68 @@ def test_a_model_that_cannot_be_had_is_refused_in_one_line(hub, arguments, setti
     error = hub.resolve(*arguments, **settings)["error"]
     assert reason in error
     assert error.startswith(arguments[0]) and "\n" not in error
+
+
+LISTING, HEAD, BODY = "GET /api/models", f"HEAD /{MODEL}", f"GET /{MODEL}"
+AT_ONCE = {"Retry-After": "0"}
+
+
+def test_passing_failures_that_the_client_does_not_retry_are_waited_out(hub):
+    hub.faults = [
+        Fault(LISTING, None, times=1),
+        Fault(LISTING, 429, AT_ONCE, times=1),
+        Fault(LISTING, 503, AT_ONCE, times=1),
+        Fault(BODY, 502, AT_ONCE, times=2),
+    ]
+    result = hub.resolve(MODEL)
+    assert {path.name: path.read_text() for path in Path(result["folder"]).iterdir()} == NEEDED
+    assert not any(fault.times for fault in hub.faults)
+
+
+def said(message):
+    return {"X-Error-Message": message}
+
+
+FAULTS = {
+    "busy": (Fault(LISTING, 503, AT_ONCE), 4, "failed (HTTP 503)"),
+    "limited": (Fault(LISTING, 429, {"RateLimit": '"api";r=0;t=240'}), 1, "again in 240 s"),
+    "disabled": (Fault(HEAD, 403, said("Access to this resource is disabled.")), 1, "disabled"),
+    "token": (
+        Fault(LISTING, 401, said("Invalid credentials in Authorization header")),
+        1,
+        "does not accept your token",
+    ),
+    "forbidden": (Fault(HEAD, 403, said("Enable gated access")), 1, "403: Enable gated access"),
+    "lost": (Fault(HEAD, 404, {"X-Error-Code": "EntryNotFound"}), 1, "lists a file that it"),
+    "portal": (Fault(LISTING, 200), 1, "does not answer as a hub does"),
+}
+
+
+@pytest.mark.parametrize(("fault", "tries", "reason"), FAULTS.values(), ids=FAULTS)
+def test_a_lasting_failure_is_told_by_its_cause(hub, fault, tries, reason):
+    hub.faults = [replace(fault)]
+    error = hub.resolve(MODEL)["error"]
+    assert reason in error and "\n" not in error
+    assert fault.times - hub.faults[0].times == tries
+
+
+def test_the_listing_waits_as_long_as_the_client_is_told_to(hub):
+    hub.faults = [Fault(LISTING, None, delay_s=3)]
+    assert "timed out" in hub.resolve(MODEL, HF_HUB_ETAG_TIMEOUT="1")["error"]
+
+
+def test_an_index_that_outlived_its_shards_gives_way_to_the_single_file(hub):
+    hub.files = {n: text for n, text in NEEDED.items() if n not in SHARDS}
+    hub.files["model.safetensors"] = "whole"
+    first = hub.resolve(MODEL)
+    assert (Path(first["folder"]) / "model.safetensors").read_text() == "whole"
+    assert hub.resolve(MODEL) == first | {"used_client": False, "stderr": ""}
+
+
+def test_a_gguf_model_is_found_in_the_cache_however_deep_it_lies(hub):
+    hub.files = {"gguf/small/tiny-Q4_0.gguf": "deep"}
+    first = hub.resolve(f"{MODEL}:Q4_0")
+    assert hub.resolve(f"{MODEL}:Q4_0") == first | {"used_client": False, "stderr": ""}
 
 
 def test_a_cache_that_cannot_be_written_is_named(hub):

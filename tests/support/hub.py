@@ -4,11 +4,24 @@ import hashlib
 import json
 import os
 import threading
+import time
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 MODEL = "acme/tiny"
 COMMIT = "c0ffee" + "0" * 34
+
+
+@dataclass
+class Fault:
+    """What the next `times` requests get whose method and path start with `request`."""
+
+    request: str
+    status: int | None  # without one, the connection is dropped
+    headers: dict[str, str] = field(default_factory=dict)
+    times: int = 100
+    delay_s: float = 0
 
 
 class Hub(ThreadingHTTPServer):
@@ -18,6 +31,7 @@ class Hub(ThreadingHTTPServer):
         self.files = files
         self.is_gated = False
         self.gguf = None  # what the hub has read from a GGUF file's header
+        self.faults: list[Fault] = []
         self.requests: list[str] = []
         self.downloads: list[str] = []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -45,6 +59,10 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         hub = self.server
         hub.requests.append(self.path)
+        for fault in hub.faults:
+            if fault.times and f"{self.command} {self.path}".startswith(fault.request):
+                self.fail(fault)
+                return
         match self.path.partition("?")[0].split("/")[1:]:
             case ["api", "models", "acme", "tiny", "revision", name] if name != COMMIT:
                 self.reply(404, code="RevisionNotFound")
@@ -63,6 +81,15 @@ class Handler(BaseHTTPRequestHandler):
                 self.reply(401, code="RepoNotFound")
 
     do_HEAD = do_GET
+
+    def fail(self, fault: Fault) -> None:
+        fault.times -= 1
+        time.sleep(fault.delay_s)
+        if fault.status:
+            self.send_response(fault.status)
+            for header in (fault.headers | {"Content-Length": "0"}).items():
+                self.send_header(*header)
+            self.end_headers()
 
     def reply(self, status: int, body: str | bytes = "", code: str = "") -> None:
         data = body.encode() if isinstance(body, str) else body

@@ -1,15 +1,13 @@
-"""The Hugging Face Hub and its cache, with each failure explained in one sentence."""
+"""The Hugging Face Hub and its cache."""
 
 import contextlib
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from stretto.config import format_bytes
-from stretto.errors import ModelError
-
-_LISTING_TIMEOUT_S = 10
+from stretto.loading.hub_failures import BUSY, DROPPED, SERVER_FAULTS, ask_hub
 
 
 @dataclass(frozen=True)
@@ -33,6 +31,19 @@ def cache_folder(model: str) -> Path:
 
 def cached_snapshot(model: str, revision: str | None) -> Path | None:
     return snapshot_in(cache_folder(model), revision or "main")
+
+
+def cached_snapshots(model: str, revision: str | None) -> list[Path]:
+    """Downloading one file moves the branch, so another may have stayed with an older commit."""
+    snapshots = [snapshot] if (snapshot := cached_snapshot(model, revision)) else []
+    if revision is None:
+        snapshots += sorted(cache_folder(model).glob("snapshots/*"))
+    return snapshots
+
+
+def files_in(snapshot: Path) -> list[str]:
+    """By their names on the hub. A link whose blob has been deleted is not a file."""
+    return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
 
 
 def snapshot_in(repo: Path, revision: str) -> Path | None:
@@ -59,10 +70,11 @@ def _absence_mark(snapshot: Path, name: str) -> Path:
 
 
 def list_files(model: str, revision: str | None) -> Listing:
-    from huggingface_hub import model_info
+    from huggingface_hub import constants, model_info
 
-    with _explained(model, revision):
-        info = model_info(model, revision=revision, files_metadata=True, timeout=_LISTING_TIMEOUT_S)
+    timeout_s = constants.HF_HUB_ETAG_TIMEOUT
+    call = partial(model_info, model, revision=revision, files_metadata=True, timeout=timeout_s)
+    info = ask_hub(call, model, revision, passing=(*SERVER_FAULTS, *BUSY, *DROPPED))
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
     return Listing(sizes, (info.gguf or {}).get("architecture"))
 
@@ -71,8 +83,11 @@ def fetch(model: str, name: str, revision: str | None) -> Path:
     """Returns the snapshot. That is named for its commit, which holds even if a branch moves."""
     from huggingface_hub import hf_hub_download
 
-    with _explained(model, revision):
-        return Path(hf_hub_download(model, name, revision=revision)).parents[name.count("/")]
+    def call() -> Path:
+        return Path(hf_hub_download(model, name, revision=revision))
+
+    # The client retries all else itself, but gives up at a server's first fault on a file's body.
+    return ask_hub(call, model, revision, passing=SERVER_FAULTS).parents[name.count("/")]
 
 
 def fetch_weights(model: str, names: list[str], revision: str | None, listing: Listing) -> Path:
@@ -84,43 +99,3 @@ def fetch_weights(model: str, names: list[str], revision: str | None, listing: L
         snapshot = fetch(model, name, revision)
         revision = snapshot.name
     return snapshot
-
-
-@contextlib.contextmanager
-def _explained(model: str, revision: str | None) -> Iterator[None]:
-    """Turns whatever the hub's client raises into one sentence."""
-    try:
-        yield
-    except Exception as error:  # its HTTP and Xet libraries raise types of their own
-        raise ModelError(_explain(error, model, revision)) from error
-
-
-def _explain(error: Exception, model: str, revision: str | None) -> str:
-    from huggingface_hub import constants, errors
-
-    hub = constants.ENDPOINT
-    if isinstance(error, errors.GatedRepoError):
-        return (
-            f"{model} is gated: accept its terms at {hub}/{model}, then run `hf auth login` "
-            "or set HF_TOKEN."
-        )
-    if isinstance(error, errors.RevisionNotFoundError):
-        return f"{model} has no revision {revision!r}: name one of its branches, tags or commits."
-    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-    if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
-        return (
-            f"{model} is neither a folder here nor a model that {hub} will serve: check the "
-            "spelling, or run `hf auth login` if it is private."
-        )
-    if constants.HF_HUB_OFFLINE:
-        return f"{model} is not fully cached and HF_HUB_OFFLINE is set: unset it to download."
-    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
-        return (
-            f"{model} cannot be saved in {constants.HF_HUB_CACHE} ({error.strerror}): "
-            "make room there, or set HF_HOME to another folder."
-        )
-    cause = f"HTTP {status}" if status else str(error).partition("\n")[0] or type(error).__name__
-    return (
-        f"{model} is not fully cached and {hub} cannot be reached ({cause:.120}): "
-        "check the connection and try again, or name a local folder."
-    )

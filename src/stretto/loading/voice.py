@@ -93,14 +93,9 @@ def _by_name(files: Iterable[str]) -> dict[str, str]:
 
 
 def _find_cached(repo: str, name: str, revision: str | None) -> Path | None:
-    """Fetching one voice moves the branch on, and leaves the others in older snapshots."""
-    snapshots = list(filter(None, [hub_client.cached_snapshot(repo, revision)]))
-    if revision is None:
-        snapshots += sorted(hub_client.cache_folder(repo).glob("snapshots/*"))
-    for snapshot in snapshots:
-        files = (path for path in snapshot.rglob(f"*{_SUFFIX}*") if path.is_file())
-        if file := _by_name(path.as_posix() for path in files).get(name):
-            return Path(file)
+    for snapshot in hub_client.cached_snapshots(repo, revision):
+        if file := _by_name(hub_client.files_in(snapshot)).get(name):
+            return snapshot / file
     return None
 
 

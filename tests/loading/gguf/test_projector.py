@@ -202,6 +202,7 @@ def test_a_projector_on_the_hub_is_fetched_once(monkeypatch, tmp_path):
 
     def fetch(model, name, revision):
         snapshot.mkdir(parents=True, exist_ok=True)
+        (snapshot / name).unlink(missing_ok=True)
         (snapshot / name).touch()
         fetched.append(name)
         return snapshot
@@ -213,5 +214,7 @@ def test_a_projector_on_the_hub_is_fetched_once(monkeypatch, tmp_path):
     for tag in ("f16", "F16", names[1]):
         assert hub.resolve_projector(f"acme/tiny:{tag}") == snapshot / names[1]
     assert fetched == [names[1]]
+    (snapshot / names[2]).symlink_to(tmp_path / "deleted blob")
+    assert hub.resolve_projector("acme/tiny:Q8_0").is_file()
     with pytest.raises(ModelError, match=r"no projector 'Q4_0'.*mmproj-tiny-Q8_0\.gguf"):
         hub.resolve_projector("acme/tiny:Q4_0")

@@ -17,9 +17,9 @@ from stretto.loading.gguf.names import (
 )
 from stretto.loading.hub_client import (
     Listing,
-    cache_folder,
-    cached_snapshot,
+    cached_snapshots,
     fetch_weights,
+    files_in,
     list_files,
 )
 
@@ -27,13 +27,15 @@ _IN_REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*):(.+)", re.ASCII)
 
 
 def models_in(folder: Path) -> list[str]:
-    return find_models(_files_in(folder))
+    """Publishers put split models one folder down."""
+    paths = [*folder.glob("*"), *folder.glob("*/*")]
+    return find_models(path.relative_to(folder).as_posix() for path in paths)
 
 
 def find_cached(model: str, revision: str | None, tags: Sequence[str] | None) -> Path | None:
     """The first of `tags` that is here whole. With no tags, any one model will do."""
-    for snapshot in _snapshots(model, revision):
-        models = models_in(snapshot)
+    for snapshot in cached_snapshots(model, revision):
+        models = find_models(files_in(snapshot))
         for found in [find_tagged(models, tag) for tag in tags] if tags else [models]:
             if len(found) == 1 and all((snapshot / n).is_file() for n in part_names(found[0])):
                 return snapshot / found[0]
@@ -62,8 +64,8 @@ def resolve_projector(name: str) -> Path:
             "or one on the hub as owner/repo:FILE or owner/repo:TYPE."
         )
     repository, tag = match.groups()
-    for snapshot in _snapshots(repository, None):
-        if len(found := find_tagged(find_projectors(_files_in(snapshot)), tag)) == 1:
+    for snapshot in cached_snapshots(repository, None):
+        if len(found := find_tagged(find_projectors(files_in(snapshot)), tag)) == 1:
             return snapshot / found[0]
     listing = list_files(repository, None)
     projectors = find_projectors(listing.sizes)
@@ -73,17 +75,3 @@ def resolve_projector(name: str) -> Path:
             f"the colon, name one of its own ({', '.join(found or projectors) or 'it has none'})."
         )
     return fetch_weights(repository, found, None, listing) / found[0]
-
-
-def _files_in(folder: Path) -> list[str]:
-    """Publishers put split models one folder down."""
-    paths = [*folder.glob("*"), *folder.glob("*/*")]
-    return [path.relative_to(folder).as_posix() for path in paths]
-
-
-def _snapshots(model: str, revision: str | None) -> list[Path]:
-    """Downloading one type moves the branch, so another may have stayed with an older commit."""
-    snapshots = [snapshot] if (snapshot := cached_snapshot(model, revision)) else []
-    if revision is None:
-        snapshots += sorted((cache_folder(model) / "snapshots").glob("*"))
-    return snapshots
