@@ -12,6 +12,7 @@ FILES = [
     *("Q8_0/M-00001-of-00002.gguf", "Q8_0/M-00002-of-00002.gguf", "M-MXFP4_MOE.gguf"),
     *("m-q5_0.gguf", "m-q5_0-00001-of-00002.gguf", "m-q5_0-00002-of-00002.gguf"),
     *("M-Q6_K.gguf", "M-UD-Q6_K.gguf", "big-Q5_1.gguf", "small-Q5_1.gguf"),
+    *("mtp-M-Q4_K_M.gguf", "MTP/mtp-M-BF16.gguf", "eagle3-M-Q2_K.gguf", "M-MTP-Q3_K_M.gguf"),
 ]
 
 
@@ -38,6 +39,9 @@ def choose(tag, files=FILES):
         ("Q5_0", "m-q5_0.gguf"),
         ("MXFP4_MOE", "M-MXFP4_MOE.gguf"),
         ("small-q5_1.gguf", "small-Q5_1.gguf"),
+        ("small-Q5_1", "small-Q5_1.gguf"),
+        ("big", "big-Q5_1.gguf"),
+        ("Q3_K_M", "M-MTP-Q3_K_M.gguf"),
     ],
 )
 def test_a_tag_names_one_model(tag, file):
@@ -62,3 +66,8 @@ def test_without_a_tag_or_a_default_there_must_be_one_model():
     assert choose(None, ["model.gguf", "mmproj.gguf"]) == "model.gguf"
     with pytest.raises(ModelError, match="one of F16, Q6_K"):
         choose(None, ["a-F16.gguf", "a-Q6_K.gguf"])
+
+
+def test_the_type_that_a_model_was_made_from_does_not_name_it():
+    with pytest.raises(ModelError, match="no GGUF model 'BF16'"):
+        choose("BF16", ["M-BF16-TQ1_0.gguf"])

@@ -63,6 +63,7 @@ DAMAGE = {
     "attn_norm.weight' has the empty shape": put("<Q", 0, NORM, 4),
     "attn_norm.weight' needs": put("<Q", 2**62, NORM, 4),
     "attn_norm.weight' has the unknown type 999": put("<I", 999, NORM, 12),
+    "attn_norm.weight' is Q4_0_4_8, which GGUF has dropped: use .* Q4_0": put("<I", 32, NORM, 12),
     "attn_q.weight' has rows of 72, but Q4_K has blocks of 256": put("<I", 12, Q, 20),
     "attn_q.weight' starts at 8, which is not a multiple of 32": put("<Q", 8, Q, 24),
     "attn_q.weight' needs": put("<Q", 2**40, Q, 24),

@@ -70,7 +70,8 @@ def _check_parts(headers: dict[Path, Header]) -> None:
     for number, (path, header) in enumerate(headers.items()):
         expected = {"split.no": number, "split.count": len(headers), "split.tensors.count": tensors}
         for key, value in expected.items():
-            found = header.metadata.get(key)
+            is_optional = number > 0 and key != "split.no"
+            found = header.metadata.get(key, value if is_optional else None)
             if type(found) is not int or found != value:
                 raise ModelError(
                     f"The parts of {first} are not of one set: {path.name} has {key} "

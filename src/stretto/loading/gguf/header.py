@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from stretto.errors import ModelError
-from stretto.loading.gguf.types import TensorType, find_type
+from stretto.loading.gguf.types import DROPPED_TYPES, TensorType, find_type
 
 _VERSIONS = (2, 3)
 _SCALARS = {
@@ -184,12 +184,17 @@ class _Parser:
         name = self._string()
         self._subject = f"the tensor {name!r:.80}"
         dimensions = self._number("I")
-        if not 1 <= dimensions <= _MOST_DIMENSIONS:
+        if dimensions > _MOST_DIMENSIONS:
             raise self._damaged(f"has {dimensions} dimensions")
-        shape = tuple(reversed([self._number("Q") for _ in range(dimensions)]))
+        shape = tuple(reversed([self._number("Q") for _ in range(dimensions)])) or (1,)
         if not all(shape):
             raise self._damaged(f"has the empty shape {shape}")
         number, offset = self._number("I"), self._number("Q")
+        if dropped := DROPPED_TYPES.get(number):
+            raise ModelError(
+                f"In {self._path}, {self._subject} is {dropped}, which GGUF has dropped: use the "
+                "model's file of another type, such as Q4_0."
+            )
         if (kind := find_type(number)) is None:
             raise ModelError(
                 f"In {self._path}, {self._subject} has the unknown type {number}: upgrade the "

@@ -8,6 +8,7 @@ from stretto.errors import ModelError
 
 DEFAULT_TAGS = ("Q4_K_M", "Q4_0", "Q8_0")
 
+_DRAFTERS = ("mtp-", "eagle3-", "dflash-", "dspark-")  # heads that guess ahead for another model
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _TAG = re.compile(
     r"(?<![A-Z\d])(?:UD-)?(?:[IT]?Q\d|B?FP?16|FP?32|(?:MX|NV)FP4)(?:_[A-Z\d]+)*(?![A-Z\d])"
@@ -42,12 +43,17 @@ def find_projectors(names: Iterable[str]) -> list[str]:
 
 
 def find_tagged(models: list[str], tag: str) -> list[str]:
-    """By the whole of the type, or of the file's name. Unsloth's "UD-" may be left out."""
+    """By the whole of the type, or of the file's name. Unsloth's "UD-" may be left out.
+
+    Failing those, a tag that is more than a type may be any run of the name's words.
+    """
     wanted = _spell(tag)
+    words = None if _TAG.fullmatch(wanted) else re.compile(rf"(^|[-./]){re.escape(wanted)}[-.]")
     return (
         [name for name in models if wanted in (_spell(name), _spell(PurePosixPath(name).name))]
         or [name for name in models if _tag(name) == wanted]
         or [name for name in models if _tag(name) == f"UD-{wanted}"]
+        or [name for name in models if words and words.search(_spell(name))]
     )
 
 
@@ -106,4 +112,4 @@ def _is_companion(name: str) -> bool:
     """Models quantised with an importance matrix may say so, but then also give their type."""
     file = PurePosixPath(name).name.lower()
     is_matrix = "imatrix" in file and "Q" not in _tag(file)
-    return is_matrix or "mmproj" in file or file.startswith(".")
+    return is_matrix or "mmproj" in file or file.startswith((".", *_DRAFTERS))

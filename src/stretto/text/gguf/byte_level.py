@@ -9,13 +9,13 @@ from stretto.text.gguf.fields import Fields
 from stretto.text.gguf.splits import SPLITS, Split
 from stretto.text.gguf.vocabulary import Vocabulary
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger("stretto")
 
 
 def read_split(fields: Fields) -> Split:
     name = fields.value("pre", str, "")
     if not name:
-        _log.warning(
+        logger.warning(
             "%s does not say how to split a text into words, so its tokens may not be those that "
             "the model was trained on. Use a newer conversion.",
             fields.path,

@@ -48,7 +48,7 @@ _FAMILIES = {
     "modern-bert": Split((_GPT2,)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": Split((_DIGIT, _GPT2)),
     "falcon": Split((r"[\p{P}$+<=>^~|`]+", _GPT2, _THREE_DIGITS)),
-    "llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 lfm2": Split(
+    "llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano": Split(
         (_gpt4(_DIGITS),), keeps_known_words=True, adds_bos=True
     ),
     "dbrx smaug-bpe chatglm-bpe": Split((_gpt4(_DIGITS),)),
@@ -57,12 +57,13 @@ _FAMILIES = {
     "qwen2 deepseek-r1-qwen stablelm2 megrez kormo hunyuan solar-open grok-2": Split(
         (_gpt4(_DIGIT),)
     ),
+    "f2llmv2 domyn-edge": Split((_gpt4(_DIGIT),)),
     "qwen35": Split((_gpt4(_DIGIT, letters=r"\p{L}\p{M}"),)),
     "seed-coder": Split(
         (rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{_DIGIT}| ?[^\s\p{{L}}\p{{N}}]+|{_LINES}",)
     ),
     "tekken pixtral": Split((_cased(_DIGIT),), keeps_known_words=True, adds_bos=True),
-    "gpt-4o llama4 kanana2 minimax-m2": Split((_cased(_DIGITS, f"(?:{_CONTRACTION})?"),)),
+    "gpt-4o llama4 kanana2 minimax-m2 talkie": Split((_cased(_DIGITS, f"(?:{_CONTRACTION})?"),)),
     "bloom poro-chat gpt3-finnish": Split((r" ?[^(\s|.,!?…。，、।۔،)]+",)),
     "viking": Split((r" ?[^(\s|.,!?…。，、।۔،)]+", _DIGIT)),
     "deepseek-coder": Split((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_CJK, _DIGIT)),
