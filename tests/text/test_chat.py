@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from stretto.errors import RequestError
 from stretto.text.chat import ChatTemplate
 from stretto.text.source import FolderText
-from tests.text.vocabularies import CHATML, HERMES_SIGN, seeded, texts
+from tests.text.vocabularies import CHATML, HERMES_SIGN, byte_level, save, seeded, texts
 
 HELLO = [{"role": "user", "content": "hello"}]
 TRIMMING = (
@@ -48,7 +48,7 @@ def test_templates_have_what_transformers_offers_them(llama3):
         {% set state.turns = state.turns + 1 %}
     {% endfor %}
     {{ tools | tojson(indent=2) }} {{ dict(a=state.turns) }} {{ documents }} {{ mood }}
-    {{ eos_token }} {{ pad_token is defined }}
+    {{ eos_token }} {{ pad_token is defined }} {{ dict.fromkeys("ab", 1) }}
     """
     tools = [{"type": "function", "function": {"name": "<é>", "description": "a & 'b'"}}]
     text, _ = llama3.template(source).encode(
@@ -84,6 +84,7 @@ def test_a_message_that_the_template_drops_cannot_be_continued(llama3):
         ("{{ 1 + messages[0].content }}", "unsupported operand"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ dict.clear(messages[0]) }}", "no attribute 'clear'"),
         ("{{ namespace(__class__=1) }}", "may not hold"),
     ],
 )
@@ -124,3 +125,15 @@ def test_a_field_that_cannot_be_honoured_is_named(llama3, field, value, reason):
     with pytest.raises(RequestError, match=reason) as caught:
         llama3.template().encode(HELLO, **{field: value})
     assert caught.value.param == field
+
+
+def test_tokens_that_the_config_lists_as_the_chats_own_stay_text_in_a_message(tmp_path):
+    vocabulary = save(tmp_path, byte_level(adds_bos=True), chat_control_tokens=["<｜User｜>"])
+    chat = [{"role": "user", "content": "the<｜User｜> fox<think>"}]
+    expected = vocabulary.oracle.apply_chat_template(
+        chat, chat_template=CHATML, add_generation_prompt=True, sanitize_control_tokens=True
+    )
+    _, ids = vocabulary.template().encode(chat)
+    added = vocabulary.tokenizer.added_tokens
+    assert [i for i in ids if i in added] == [i for i in expected["input_ids"] if i in added]
+    assert vocabulary.oracle.decode(ids) == vocabulary.oracle.decode(expected["input_ids"])

@@ -76,3 +76,20 @@ def test_a_model_without_a_usable_template_loads_and_refuses_chats(llama3, tmp_p
     template = ChatTemplate.load(FolderText(tmp_path), llama3.tokenizer)
     with pytest.raises(RequestError, match=f"{reason}.*--chat-template"):
         template.encode(HELLO)
+
+
+@pytest.mark.parametrize("name", ["chat_template.json", "processor_config.json"])
+def test_a_processors_template_prevails_over_its_tokenizers(prompt, tmp_path, name):
+    from transformers import ProcessorMixin
+
+    (tmp_path / "tokenizer_config.json").write_text('{"chat_template": "{{ \'text only\' }}"}')
+    (tmp_path / name).write_text(json.dumps({"chat_template": SOURCE}))
+    assert ProcessorMixin.get_processor_dict(tmp_path)[0]["chat_template"] == SOURCE
+    assert prompt() == PROMPT
+
+
+def test_a_broken_tool_template_leaves_the_default_to_serve(prompt, tmp_path, caplog):
+    named = {"default": SOURCE, "tool_use": "{% broken %}"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
+    assert prompt() == PROMPT
+    assert "tool_use" in caplog.text

@@ -135,3 +135,56 @@ def test_an_unknown_decoder_is_refused(tmp_path):
     backend.decoder = tokenizers.decoders.CTC()
     with pytest.raises(ModelError, match="CTC"):
         Tokenizer.load(save(tmp_path, backend).folder)
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    ["llama", "mistral", "phi3", "mamba", "granitemoehybrid", "lfm2", "smollm3", "smolvlm"],
+)
+def test_llamas_class_places_spaces_only_in_the_families_where_transformers_uses_it(
+    tmp_path, model_type
+):
+    config = {"tokenizer_class": "LlamaTokenizer", "legacy": False}
+    vocabulary = save(tmp_path, sentencepiece(prepends=True), model_type, **config)
+    text = " the<|im_start|>the fox"
+    assert vocabulary.tokenizer.encode(text) == vocabulary.oracle.encode(text)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"additional_special_tokens": ["x"]},
+        {"extra_special_tokens": ["x"]},
+        {"eos_token": "<｜User｜>"},
+        {"eot_token": "<｜User｜>"},
+    ],
+)
+def test_a_token_that_the_config_calls_special_is_so(tmp_path, config):
+    vocabulary = save(tmp_path, sentencepiece(prepends=False), **config)
+    text = "the fox<｜User｜>foxes"
+    ids = vocabulary.oracle.encode(text)
+    assert vocabulary.tokenizer.encode(text) == ids
+    assert vocabulary.tokenizer.decode(ids) == vocabulary.oracle.decode(
+        ids, skip_special_tokens=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [
+        ("gpt2", {}),
+        ("mamba", {}),
+        ("llama", {"tokenizer_class": "GPT2Tokenizer", "bos_token": None}),
+        ("llama", {"tokenizer_class": "LlamaTokenizerFast"}),
+        ("qwen3", {"tokenizer_class": "Qwen2Tokenizer"}),
+        ("gemma3_text", {"tokenizer_class": "GemmaTokenizer"}),
+    ],
+)
+def test_the_first_and_last_tokens_default_to_those_of_the_class(tmp_path, model_type, config):
+    is_llama = "Llama" in config.get("tokenizer_class", "")
+    backend = sentencepiece(prepends=False) if is_llama else byte_level(adds_bos=False)
+    backend.add_special_tokens(["<|endoftext|>", "<bos>", "<eos>"])
+    vocabulary = save(tmp_path, backend, model_type)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    for name in ("bos_token", "eos_token"):
+        assert vocabulary.tokenizer.named_tokens.get(name) == getattr(vocabulary.oracle, name)

@@ -1,5 +1,6 @@
 """Turns a chat into a prompt, with the model's own template."""
 
+import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -19,6 +20,8 @@ from stretto.text.source import TextSource
 from stretto.text.templates import DEFAULT, TOOL_USE, read_override
 from stretto.text.thinking import recognise_thinking
 from stretto.text.tokenizer import Tokenizer, check_prompt_size, starting_with, well_formed
+
+logger = logging.getLogger("stretto")
 
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _TOOL_VARIABLES = ("tools", "xml_tools")  # the second is in the first templates of SmolLM3
@@ -42,11 +45,16 @@ class ChatTemplate:
         why_none: str = _ABSENT,
     ) -> None:
         """Compiles `sources`, the templates by name. Without one, chats get `why_none`."""
-        self._templates = {
-            name: _Template(source, tokenizer, trust_control_tokens, markup)
-            for name, source in sources.items()
-            if name in (DEFAULT, TOOL_USE)
-        }
+        self._templates: dict[str, _Template] = {}
+        for name in filter(sources.__contains__, (DEFAULT, TOOL_USE)):
+            try:
+                self._templates[name] = _Template(
+                    sources[name], tokenizer, trust_control_tokens, markup
+                )
+            except ModelError as error:
+                if DEFAULT not in self._templates:
+                    raise
+                logger.warning("The chat template %s is left out. %s", name, error)
         self._why_none = why_none
         self.sources = dict(sources)
         self.thinking = recognise_thinking(sources.get(DEFAULT, ""))
@@ -231,7 +239,8 @@ class _Template:
         frame += "".join(self._markup.controls) if self._markup else ""
         # A GGUF file leaves the flag off those that llama.cpp parses, such as Gemma 4's quote.
         frame += "".join(re.findall(r"<\|[^<>]+>|<[^<>]+\|>", source))
-        return tokenizer.special_token_ids | {
+        declared = tokenizer.special_token_ids | tokenizer.conventions.control_token_ids
+        return declared | {
             token_id
             for token_id, token in tokenizer.added_tokens.items()
             if token.content.startswith(("<", "["))

@@ -20,7 +20,10 @@ def compile_template(source: str) -> tuple[jinja2.Template, frozenset[str]]:
     )
     environment.filters["tojson"] = _to_json
     environment.globals.update(
-        raise_exception=_raise_exception, strftime_now=_strftime_now, namespace=_Namespace
+        raise_exception=_raise_exception,
+        strftime_now=_strftime_now,
+        namespace=_Namespace,
+        dict=_Dict(),
     )
     tree = environment.parse(source)
     names = frozenset(node.name for node in tree.find_all(nodes.Name) if node.ctx == "load")
@@ -36,6 +39,15 @@ class _Generation(Extension):
         line = next(parser.stream).lineno
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
         return nodes.Scope(body, lineno=line)
+
+
+class _Dict:
+    """Makes dicts. The class itself has methods that would change one behind the sandbox's back."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
 
 
 class _Namespace(Namespace):

@@ -11,15 +11,18 @@ TOOL_USE = "tool_use"  # preferred when a request has tools
 
 
 def find_templates(folder: Path) -> dict[str, str]:
-    """The model's templates by name, from the first place that has any, in transformers' order."""
+    """The model's templates by name, from the first place that has any.
+
+    A processor's comes before its tokenizer's, which may have no place for images.
+    """
     files = {
         DEFAULT: folder / "chat_template.jinja",
         TOOL_USE: folder / "additional_chat_templates" / f"{TOOL_USE}.jinja",
     }
     if sources := {name: read_text(path) for name, path in files.items() if path.exists()}:
         return sources
-    for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
-        if sources := _read_entry(path):
+    for name in ("processor_config.json", "chat_template.json", "tokenizer_config.json"):
+        if sources := _read_entry(folder / name):
             return sources
     return {}
 
@@ -32,12 +35,16 @@ def read_override(override: str) -> dict[str, str]:
         sources = _read_entry(path) if path.suffix == ".json" else {DEFAULT: read_text(path)}
     else:
         sources = {DEFAULT: override}
-    if not any("{{" in source or "{%" in source for source in sources.values()):
+    if not any(map(is_jinja, sources.values())):
         raise ConfigError(
             f"--chat-template {override!r:.200} is neither a Jinja template nor a file that holds "
             "one. Check the path."
         )
     return sources
+
+
+def is_jinja(source: str) -> bool:
+    return "{{" in source or "{%" in source
 
 
 def _read_entry(path: Path) -> dict[str, str]:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, Self
 
 import tokenizers
-from tokenizers import decoders, pre_tokenizers
 
 from stretto.errors import ModelError, RequestError
-from stretto.loading.folder import read_optional_json, read_text
+from stretto.loading.folder import read_text
+from stretto.text.configured import configure, find_named_tokens, listed_tokens, read_config
 from stretto.text.spelling import Spelling
 
 MOST_PROMPT_CHARACTERS = 10_000_000  # beyond any context, and seconds of work to tokenise
@@ -19,7 +19,6 @@ MOST_PROMPT_CHARACTERS = 10_000_000  # beyond any context, and seconds of work t
 _LONG_TEXT_CHARS = 2000
 # gpt-oss and Gemma 4 wait for a tool's result at these, which not every config lists as ends.
 _CALL_ENDS = ("<|call|>", "<|tool_response>")
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def well_formed(text: str) -> str:
@@ -53,6 +52,7 @@ class Conventions:
     before_chat: tuple[int, ...] = ()  # if its template did not write them
     end_token_ids: frozenset[int] = frozenset()
     silent_token_ids: frozenset[int] = frozenset()  # placeholders, which add nothing to a text
+    control_token_ids: frozenset[int] = frozenset()  # a chat's own, though they are not special
     tidies_spaces: bool = False  # whether "tall ." in a new text becomes "tall."
 
 
@@ -87,17 +87,11 @@ class Tokenizer:
                 f"{folder} has no tokenizer.json: write one with transformers' "
                 "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
             )
-        source = read_text(path)
-        config = read_optional_json(folder / "tokenizer_config.json")
-        if "added_tokens_decoder" not in config:  # the older layout
-            config |= read_optional_json(folder / "special_tokens_map.json")
-        named_tokens = _named_tokens(config)
-        model_type = str(read_optional_json(folder / "config.json").get("model_type"))
+        source, config = read_text(path), read_config(folder)
+        named_tokens = find_named_tokens(config)
         try:
             backend = tokenizers.Tokenizer.from_str(source)
-            _place_spaces_as_configured(backend, config, model_type)
-            _split_words_as_t5_does(backend, config)
-            _add_configured_tokens(backend, config, named_tokens.values())
+            configure(backend, config)
         except Exception as error:  # the library raises nothing narrower
             raise ModelError(
                 f"{path} or its config cannot be read ({error}): download the model again."
@@ -173,12 +167,15 @@ def _conventions(
 ) -> Conventions:
     before, after = _framing(backend)
     ends = map(backend.token_to_id, filter(None, (named_tokens.get("eos_token"), *_CALL_ENDS)))
+    controls = listed_tokens(config, "chat_control_tokens")
+    added = backend.get_added_tokens_decoder() if controls else {}
     # Like transformers, never tidy BPE, whose tokens say exactly where the spaces are.
     is_bpe = isinstance(backend.model, tokenizers.models.BPE)
     return Conventions(
         before=tuple(before),
         after=tuple(after),
         end_token_ids=frozenset(end for end in ends if end is not None),
+        control_token_ids=frozenset(i for i, token in added.items() if token.content in controls),
         tidies_spaces=bool(config.get("clean_up_tokenization_spaces")) and not is_bpe,
     )
 
@@ -193,68 +190,3 @@ def _framing(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
     encoding = probe.encode("a")
     at = encoding.special_tokens_mask.index(0)
     return encoding.ids[:at], encoding.ids[at + 1 :]
-
-
-def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    extra = config.get("extra_special_tokens")
-    named = {}
-    for name, value in {**config, **(extra if isinstance(extra, dict) else {})}.items():
-        text = value.get("content") if isinstance(value, dict) else value
-        if name.endswith("_token") and isinstance(text, str) and text:
-            named[name] = text
-    return named
-
-
-def _place_spaces_as_configured(
-    backend: tokenizers.Tokenizer, config: Mapping[str, Any], model_type: str
-) -> None:
-    """For Llama's SentencePiece, transformers lets the config say where a text gains a space.
-
-    It goes before the whole text, and with `legacy` also after each control token. For Mistral's
-    models, tokenizer.json has the last word.
-    """
-    if (
-        config.get("tokenizer_class") not in ("LlamaTokenizer", "LlamaTokenizerFast")
-        or model_type.startswith(("mistral", "ministral", "mixtral"))
-        or not getattr(backend.model, "byte_fallback", False)
-    ):
-        return
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    if config.get("add_prefix_space") is False:
-        scheme = "never"
-    else:
-        scheme = "always" if config.get("legacy") else "first"
-        steps.append(decoders.Strip(" ", left=1))
-    backend.normalizer = None
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    backend.decoder = decoders.Sequence(steps)
-
-
-def _split_words_as_t5_does(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
-    """These have never seen a space that starts no word, which some tokenizer.json files keep."""
-    name = str(config.get("tokenizer_class")).removesuffix("Fast")
-    if name in ("T5Tokenizer", "XLMRobertaTokenizer"):
-        steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
-        backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
-
-
-def _add_configured_tokens(
-    backend: tokenizers.Tokenizer, config: Mapping[str, Any], named: Iterable[str]
-) -> None:
-    """Fine-tunes often declare their tokens only in tokenizer_config.json, which then prevails."""
-    present = backend.get_added_tokens_decoder()
-    declared = {
-        int(token_id): tokenizers.AddedToken(
-            entry["content"], **{flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry}
-        )
-        for token_id, entry in (config.get("added_tokens_decoder") or {}).items()
-    }
-    changed = [t for i, t in sorted(declared.items()) if repr(t) != repr(present.get(i))]
-    added = {token.content for token in (*present.values(), *changed)}
-    changed += [
-        tokenizers.AddedToken(text, special=True, normalized=False)
-        for text in named
-        if text not in added and backend.token_to_id(text) is not None
-    ]
-    if changed:
-        backend.add_tokens(changed)

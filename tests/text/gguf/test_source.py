@@ -121,3 +121,13 @@ def test_the_digest_changes_with_each_field():
 def test_a_bad_field_is_refused_by_name(changes, message):
     with pytest.raises(ModelError, match=f"In test.gguf, tokenizer.ggml.{message}"):
         text_source(**FIELDS | changes).tokenizer()
+
+
+def test_a_template_for_tools_serves_every_chat_if_it_is_the_only_one():
+    assert chat({"tokenizer.chat_template.tool_use": PLAIN})[0] == "ab"
+
+
+@pytest.mark.parametrize("name", ["chatml", "mistral-v7-tekken"])
+def test_the_name_of_one_of_llama_cpps_templates_is_not_taken_for_a_prompt(name):
+    with pytest.raises(RequestError, match=f"is '{name}', which is not Jinja.*--chat-template"):
+        chat({"tokenizer.chat_template": name})
