@@ -71,6 +71,15 @@ def test_a_tied_table_is_found_under_the_name_of_the_head(folder):
     assert np.array_equal(stretto_logits(folder, TOKENS), expected)
 
 
+def test_a_head_that_differs_from_the_table_is_not_tied_whatever_the_config_says(folder):
+    tied_bytes, table = load(folder).weight_bytes, "model.embed_tokens.weight"
+    edit_weights(folder, lambda t: t.update({"lm_head.weight": t[table].copy()}))
+    assert load(folder).weight_bytes == tied_bytes
+    edit_weights(folder, lambda t: t.update({"lm_head.weight": np.roll(t[table], 1, axis=0)}))
+    expected = reference_logits(folder, TOKENS)
+    np.testing.assert_allclose(stretto_logits(folder, TOKENS), expected, rtol=0, atol=1e-3)
+
+
 def test_fused_tensors_may_differ_in_type(folder):
     def halve(tensors):
         for name in tensors:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.backends.weights import (
+    BLOCK_TYPES,
     MLP,
     Activation,
     Experts,
@@ -29,6 +30,7 @@ from stretto.models.model import ExpertShape, ExpertTensors
 
 # An error in the head goes straight into the logits, so four bits are too few for it.
 _HEAD_FORMATS: dict[Quantization | None, WeightFormat] = {"q8": "q8", "q4": "q6"}
+_COMPARED_EVERY = 64  # rows, since training moves all of a head's
 
 
 @dataclass(frozen=True)
@@ -169,7 +171,8 @@ class CheckpointWeights:
     ) -> tuple[Matrix, Linear]:
         head_format = _HEAD_FORMATS.get(self._quantize)
         precise = self._quantize == "q8"  # or rounding the head's inputs is a fifth of all its loss
-        if tied:  # files keep either of the two names
+        if tied and not self._differ(embedding, head, size, width):
+            # Files keep either of the two names.
             name = head if f"{embedding}.weight" not in self._checkpoint else embedding
             table = self._matrix([self._weight(name, size, width)], head_format)
             return table, Linear(table, precise=precise)
@@ -187,6 +190,19 @@ class CheckpointWeights:
 
     def _weight(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Stored:
         return read_matrix(self._checkpoint, f"{module}.weight", (outputs, inputs), transposed)
+
+    def _differ(self, embedding: str, head: str, size: int, width: int) -> bool:
+        """Fine-tunes train a head apart and leave the config, so transformers goes by the values.
+
+        A quantised copy always differs, and shows nothing.
+        """
+        if not all(f"{name}.weight" in self._checkpoint for name in (embedding, head)):
+            return False
+        both = [self._weight(name, size, width) for name in (embedding, head)]
+        if any(each.format in BLOCK_TYPES for each in both):
+            return False
+        one, other = (Stored(e.format, e.data[::_COMPARED_EVERY]).to_float32() for e in both)
+        return not np.array_equal(one, other)
 
     def _alike(self, read: Callable[[], Iterable[list[Stored]]], *, gated: bool) -> list[Matrix]:
         """The experts of a layer must share a format, and quantisers do not always give them one.
