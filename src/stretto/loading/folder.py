@@ -24,12 +24,15 @@ class GenerationDefaults:
     end_token_ids: frozenset[int] = frozenset()
 
 
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """Takes UTF-8, with or without a byte order mark, or the UTF-16 that Windows shells write."""
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if is_utf16 else "utf-8-sig", errors)
+
+
 def read_text(path: Path) -> str:
-    """Reads UTF-8, with or without a byte order mark, or the UTF-16 that Windows shells write."""
     try:
-        data = path.read_bytes()
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        return decode_text(path.read_bytes())
     except FileNotFoundError:
         raise ModelError(f"{path} is missing: download or copy the model again.") from None
     except OSError as error:

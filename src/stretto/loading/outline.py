@@ -1,15 +1,11 @@
 """Learns what a model of tokens can do from its headers, without loading it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-
-from stretto.backends.weights import Matrix, Stored, Vector, WeightFormat
 from stretto.loading.model import read_blueprint, takes_quantize
 from stretto.loading.pooling import load_pooling
+from stretto.loading.rehearsal import Nowhere
 from stretto.loading.source import ModelSource
 from stretto.models.model import Task
 
@@ -24,30 +20,10 @@ class Outline:
 def read_outline(path: Path, source: ModelSource) -> Outline:
     """Refuses what `load_model` would refuse before it reads a weight."""
     settings, checkpoint, _, model, is_headless = read_blueprint(source)
-    loaded = load_pooling(path, settings, model, checkpoint, _Nowhere())
+    loaded = load_pooling(path, settings, model, checkpoint, Nowhere())
     tasks = (None if is_headless else model.task, loaded.pooling.task if loaded else None)
     return Outline(
         tuple(filter(None, tasks)),
         bool(model.encoder and model.encoder.result_width),
         takes_quantize(checkpoint),
     )
-
-
-@dataclass(frozen=True)
-class _Dropped:
-    outputs: int = 0
-    inputs: int = 0
-    nbytes: int = 0
-    quantised: bool = False
-
-
-class _Nowhere:
-    """Takes weights, and keeps none."""
-
-    def matrix(
-        self, parts: Sequence[Stored], format: WeightFormat | None, *, gated: bool = False
-    ) -> Matrix:
-        return _Dropped()
-
-    def vector(self, values: NDArray[np.float32]) -> Vector:
-        return None

@@ -14,8 +14,7 @@ from stretto.models.model import Model, Weights
 
 def rehearse(build: Callable[[Weights], Model], checkpoint: Checkpoint) -> Model:
     """Returns the model's outline: it has its sizes and its state, but cannot be run."""
-    stand_in = _StandIn(checkpoint)
-    outline = build(CheckpointWeights(stand_in, stand_in, None))
+    outline = build(CheckpointWeights(_StandIn(checkpoint), Nowhere(), None))
     checkpoint.refuse_leftovers()
     return outline
 
@@ -28,8 +27,20 @@ class _NoMatrix:
     quantised: bool = False
 
 
+class Nowhere:
+    """A back end that takes weights, and keeps none."""
+
+    def matrix(
+        self, parts: Sequence[Stored], format: WeightFormat | None, *, gated: bool = False
+    ) -> Matrix:
+        return _NoMatrix()
+
+    def vector(self, values: NDArray[np.float32]) -> Vector:
+        return None
+
+
 class _StandIn:
-    """For both the checkpoint and the back end. Its tensors are one zero, broadcast."""
+    """For the checkpoint. Its tensors are one zero, broadcast."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
@@ -48,11 +59,3 @@ class _StandIn:
 
     def keeps_transposed(self, name: str) -> bool:
         return self._checkpoint.keeps_transposed(name)
-
-    def matrix(
-        self, parts: Sequence[Stored], format: WeightFormat | None, *, gated: bool = False
-    ) -> Matrix:
-        return _NoMatrix()
-
-    def vector(self, values: NDArray[np.float32]) -> Vector:
-        return None

@@ -6,7 +6,6 @@ their source does not say which.
 
 import hashlib
 import itertools
-import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from typing import Self
 
 from stretto.text.calls.briefing import as_response
 from stretto.text.calls.formats import HERMES, CallFormat
+from stretto.text.calls.notation import as_json
 from stretto.text.messages import REASONING_KEYS, Message
 from stretto.text.parts import IMAGE_MARK, as_parts
 
@@ -169,7 +169,7 @@ class Habits:
             message["content"] = message["content"] or None
         if self.wants_string_arguments:
             message["tool_calls"] = [
-                call | {"function": function | {"arguments": _json(function["arguments"])}}
+                call | {"function": function | {"arguments": as_json(function["arguments"])}}
                 for call in message["tool_calls"]
                 for function in [call["function"]]
             ]
@@ -243,10 +243,6 @@ def _with_short_ids(message: Message) -> Message:
 
 def _join(messages: list[Message]) -> Message:
     return messages[0] | {"content": "\n\n".join(message["content"] for message in messages)}
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def _has_python_repr(text: str) -> bool:

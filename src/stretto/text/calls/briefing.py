@@ -1,9 +1,9 @@
 """Tells a model of its tools in a system message, when its template has no variable for them."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from stretto.text.calls.notation import as_json
 from stretto.text.messages import Message
 
 _BRIEFING = """You can call these functions:
@@ -20,7 +20,7 @@ _BEFORE_LIST = "You are a helpful assistant with some tools."  # as its model ca
 
 
 def with_briefing(chat: list[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
-    lines = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+    lines = "\n".join(map(as_json, tools))
     briefing, (first, *rest) = _BRIEFING.format(tools=lines), chat
     if rest and first["role"] in ("system", "developer"):
         return [first | {"content": f"{first['content']}\n\n{briefing}"}, *rest]
@@ -29,7 +29,7 @@ def with_briefing(chat: list[Message], tools: Sequence[Mapping[str, Any]]) -> li
 
 def with_tool_list(chat: list[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
     """Phi-4-mini's template takes the functions as JSON, in a field of the system message."""
-    functions = json.dumps([tool.get("function", tool) for tool in tools], ensure_ascii=False)
+    functions = as_json([tool.get("function", tool) for tool in tools])
     if chat[0]["role"] not in ("system", "developer"):
         chat = [{"role": "system", "content": _BEFORE_LIST}, *chat]
     return [chat[0] | {"role": "system", "tools": functions}, *chat[1:]]
