@@ -25,10 +25,12 @@ def read_conversation(messages: object) -> Conversation:
     checked = _decode_recordings(messages)
     systems, history = [], []
     for index, message in enumerate(checked):
-        if message["role"] in ("system", "developer"):
-            systems.append(_split(message, index)[0])
-        else:
+        if message["role"] not in ("system", "developer"):
             history.append(message)
+        elif history:  # it keeps its place, or the turns before it would miss the cache
+            history.append({"role": "system", "content": _split(message, index)[0]})
+        else:
+            systems.append(_split(message, index)[0])
     return Conversation("\n\n".join(systems) if systems else None, history)
 
 
@@ -37,12 +39,13 @@ def read_turn(
 ) -> tuple[Conversation, dict[ValueType, Any]]:
     """Takes the last message apart, and returns what came before it, and its values."""
     system, history = read_conversation(messages)
-    if not history or history[-1]["role"] != "user":
+    turns = [at for at, message in enumerate(history) if message["role"] != "system"]
+    if not turns or history[turns[-1]]["role"] != "user":
         raise RequestError(
             "messages must end with the user's, which is what the pipeline answers.", "messages"
         )
     index = max(at for at, message in enumerate(messages) if message["role"] == "user")
-    text, images, recordings = _split(history.pop(), index)
+    text, images, recordings = _split(history.pop(turns[-1]), index)
     values: dict[ValueType, Any] = {
         "text": text.strip() and text,
         "image": read_images(images, access, abandoned),

@@ -179,6 +179,8 @@ class Run:
             )
             listen = next(listeners, None)
             leg.messages += await recall(self.request.history, listen, stage.node.sees)
+        elif stage is self._graph.answerer:
+            leg.messages += [each for each in self.request.history if each["role"] == "system"]
 
     async def _pass_on(self, stage: Stage, piece: OmniRequestOutput) -> None:
         self.latest[stage.name] = piece = self._label(stage, piece)

@@ -8,18 +8,27 @@ import pytest
 from stretto.config import EngineConfig
 from stretto.server.lineup import Lineup
 from stretto.server.sending import events as server_events
-from tests.server.every_route.wire import ask, body, held, post, refusal, serving_with_its_worker
+from tests.server.every_route.wire import (
+    ask,
+    body,
+    held,
+    post,
+    prompt_ids,
+    refusal,
+    serving_with_its_worker,
+)
 from tests.server.harness import CHAT, wait_for
 
 
 @pytest.fixture(scope="module")
 def server(awkward, tmp_path_factory):
-    file = tmp_path_factory.mktemp("pipeline") / "chain.toml"
-    file.write_text(
-        f"[stages.mind]\nmodel = {json.dumps(awkward)}\nremember = true\nmax_model_len = 512"
-    )
+    folder = tmp_path_factory.mktemp("pipelines")
+    stage = f"[stages.mind]\nmodel = {json.dumps(awkward)}\nmax_model_len = 512\n"
+    (folder / "chain.toml").write_text(stage + "remember = true")
+    (folder / "forgetful.toml").write_text(stage)
+    files = sorted(folder.iterdir())
     config = EngineConfig("", threads=1, cache_memory="16MiB", max_model_len=512)
-    with serving_with_its_worker(Lineup.of(config, [awkward], ["alone"], [file])) as running:
+    with serving_with_its_worker(Lineup.of(config, [awkward], ["alone"], files)) as running:
         yield running
 
 
@@ -42,6 +51,7 @@ CHATS = {
     "a developer": {
         "messages": [said("developer", [{"type": "text", "text": "a"}]), said("user", "b")]
     },
+    "a late system": {"messages": [said("user", "a"), said("system", "b"), said("user", "c")]},
     "a broken call": {
         "messages": [
             said("user", "a"),
@@ -78,6 +88,13 @@ def test_it_refuses_as_its_model_does_before_any_event(server, fields):
     )
     assert (ours["param"], ours["code"]) == (theirs["param"], theirs["code"])
     assert theirs["message"] in ours["message"]
+
+
+def test_a_system_message_is_read_after_the_question_or_by_a_stage_that_forgets(server):
+    first, system, last = said("user", "a"), said("system", "b"), said("user", "c")
+    expected = prompt_ids(server, CHAT, [system, last], model="alone")
+    assert prompt_ids(server, CHAT, [last, system], model="chain") == expected
+    assert prompt_ids(server, CHAT, [first, system, last], model="forgetful") == expected
 
 
 def test_two_open_requests_with_one_id_each_get_their_own_answer(server):
