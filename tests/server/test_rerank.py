@@ -110,7 +110,7 @@ def test_a_cross_encoder_cannot_embed(server):
 def test_an_embedding_model_ranks_by_cosine(small_encoder):
     expected = scores(open_llm(small_encoder()), QUERY, TEXTS)
     with serving_on_a_thread(EngineConfig(str(small_encoder()), threads=1)) as server:
-        assert by_index(results(server, raw_scores=True)) == expected
+        assert by_index(results(server, use_activation=False)) == expected
         assert by_index(results(server)) == np.clip(expected, 0, 1).tolist()
         cut = results(server, documents=["the cat is on"], max_tokens_per_doc=2)
         assert cut == results(server, documents=["the cat"])
@@ -122,5 +122,5 @@ def test_a_logit_becomes_a_relevance_from_0_to_1(folder, server, tmp_path):
     with serving_on_a_thread(EngineConfig(str(tmp_path), threads=1)) as raw:
         assert results(raw) == results(server)
         assert_close(
-            by_index(results(raw, raw_scores=True)), reference_scores(tmp_path, QUERY, TEXTS)
+            by_index(results(raw, use_activation=False)), reference_scores(tmp_path, QUERY, TEXTS)
         )

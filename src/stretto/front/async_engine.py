@@ -68,18 +68,24 @@ class AsyncEngine:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
     async def submit(
-        self, client_id: str, prepare: Callable[[], list[OpenRequest]], follow: Follow = unfollowed
+        self,
+        client_id: str,
+        prepare: Callable[[], list[OpenRequest]],
+        follow: Follow = unfollowed,
+        *,
+        is_quick: bool = False,
     ) -> Submission:
         """Queues all of the requests that `prepare` makes, or raises and queues none.
 
         `prepare` runs on another thread, because tokenising a long prompt would stall every stream.
+        If it `is_quick`, waking that thread would take longer.
         """
         self.attach()
         submission = Submission(client_id, self._cancel)
         self._submissions.add(submission)
         follow(submission)
         try:
-            submission.requests = await self.on_thread(prepare)
+            submission.requests = prepare() if is_quick else await self.on_thread(prepare)
             self._start(submission)
         except BaseException:
             self._cancel(submission)

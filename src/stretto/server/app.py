@@ -8,17 +8,16 @@ import pkgutil
 from importlib import import_module
 from types import ModuleType
 
-from fastapi import Depends, FastAPI
+from starlette.applications import Starlette
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from stretto.server import routes
 from stretto.server.core.service import Service
-from stretto.server.gate import Gate, require_key, require_room
+from stretto.server.gate import Gate, guarded
 from stretto.server.options import ServerOptions
 from stretto.server.sending.errors import ERROR_HANDLERS
 from stretto.server.sending.responses import ID_HEADERS
-from stretto.version import __version__
 
 
 def route_families(options: ServerOptions) -> list[ModuleType]:
@@ -28,14 +27,17 @@ def route_families(options: ServerOptions) -> list[ModuleType]:
 
 
 def build_app(service: Service) -> ASGIApp:
-    app = FastAPI(
-        title="Stretto", version=__version__, openapi_url=None, exception_handlers=ERROR_HANDLERS
-    )
+    declared = [
+        guarded(
+            route,
+            needs_key=not getattr(family, "IS_PUBLIC", False),
+            needs_room=not getattr(family, "IS_CONTROL", False),
+        )
+        for family in route_families(service.options)
+        for route in family.router.routes
+    ]
+    app = Starlette(routes=declared, exception_handlers=ERROR_HANDLERS)
     app.state.service = service
-    for family in route_families(service.options):
-        checks = [] if getattr(family, "IS_PUBLIC", False) else [Depends(require_key)]
-        checks += [] if getattr(family, "IS_CONTROL", False) else [Depends(require_room)]
-        app.include_router(family.router, dependencies=checks)
     gate = Gate(app, service)
     if not (origins := service.options.allowed_origins):
         return gate

@@ -3,12 +3,16 @@
 from collections.abc import Awaitable
 
 from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stretto.server.core.exchange import Exchange
 from stretto.server.core.service import Service
 from stretto.server.heap import Trimmer
+from stretto.server.router import make_route
 from stretto.server.sending.errors import as_http, error_response, note_error
+from stretto.server.sending.responses import id_headers
 from stretto.server.watch.summary import Summary
 
 
@@ -28,6 +32,7 @@ class Gate:
             nonlocal is_sent
             if "status" in message:
                 exchange.status_code = message["status"]
+                message["headers"] = [*message.get("headers", ()), *id_headers(scope)]
             elif not message.get("more_body"):
                 is_sent = True
             return send(message)
@@ -54,13 +59,17 @@ class Gate:
                     self._trimmer.note_request()
 
 
-async def require_key(request: Request) -> None:
-    exchange = Exchange.of(request)
-    exchange.key = exchange.service.guard.identify(request.headers)
+def guarded(route: Route, *, needs_key: bool, needs_room: bool) -> Route:
+    """The checks come before the body is read, so that a refusal costs next to nothing."""
 
+    async def handle(request: Request) -> Response:
+        request.scope["route"] = route
+        exchange = Exchange.of(request)
+        if needs_key:
+            exchange.key = exchange.service.guard.identify(request.headers)
+        if needs_room and request.method == "POST":
+            exchange.held.enter_context(exchange.service.traffic.admit(exchange))
+        response: Response = await route.endpoint(request)
+        return response
 
-async def require_room(request: Request) -> None:
-    """Before the body is read, so that a refusal costs next to nothing."""
-    exchange = Exchange.of(request)
-    if request.method == "POST":
-        exchange.held.enter_context(exchange.service.traffic.admit(exchange))
+    return make_route(route.path, handle, route.methods)

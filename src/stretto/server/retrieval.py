@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence, Sized
 from typing import Annotated, Any, NamedTuple, TypeVar
-from urllib.parse import quote
 
 import msgspec
 from starlette.requests import Request
@@ -23,17 +22,15 @@ from stretto.server.sending.responses import JSONResponse
 
 _MOST_CHARACTERS = 10_000_000  # in one request: OpenAI takes 300,000 tokens
 _FEW = 16  # vectors, whose reply takes less time than waking a thread for it
+_SHORT_BYTES = 1024  # likewise, of a body to tokenise
 _INT64 = msgspec.Meta(ge=-(2**63), le=2**63 - 1)
 
 # vLLM's fields that would change the answer: why they cannot, and the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
+Refusals = dict[str, tuple[str, tuple[object, ...]]]
+_UNSUPPORTED: Refusals = {
     "embed_dtype": ("embeddings are float32", ("float32",)),
     "endianness": ("base64 holds little-endian values", ("native", "little")),
     "truncation_side": ("an input always keeps its beginning", ("right",)),
-    **dict.fromkeys(
-        ("normalize", "activation", "use_activation"),
-        ("the model's own files say what follows pooling", (True,)),
-    ),
 }
 
 
@@ -53,9 +50,9 @@ class Work(NamedTuple):
 _Body = TypeVar("_Body", bound=PoolingBody)
 
 
-async def receive_body(request: Request, shape: type[_Body]) -> _Body:
+async def receive_body(request: Request, shape: type[_Body], refused: Refusals) -> _Body:
     fields = await receive_fields(request)
-    refuse_listed(fields, _UNSUPPORTED)
+    refuse_listed(fields, _UNSUPPORTED | refused)
     body = read_body(fields, shape)
     return msgspec.structs.replace(body, cache_salt=Exchange.of(request).salt(body.cache_salt))
 
@@ -74,7 +71,7 @@ def check_size(field: str, items: Sequence[Sized], most: int) -> None:
 async def answer(
     request: Request, body: PoolingBody, task: Task, prefix: str, prepare: Callable[[Intake], Work]
 ) -> Response:
-    """`prepare` runs on another thread. If the client hangs up, the work stops."""
+    """`prepare` may run on another thread. If the client hangs up, the work stops."""
     exchange = Exchange.of(request)
     client_id = exchange.name(prefix, body)
     model = await exchange.model(body.model, task)
@@ -91,10 +88,14 @@ async def answer(
         tokens = sum(len(each.token_ids) for each in work.inputs)
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         content = {"id": client_id, "model": model.name, **work.reply(vectors), "usage": usage}
-        return JSONResponse(content, headers={"x-request-id": quote(client_id)})
+        return JSONResponse(content)
 
     async def respond() -> Response:
-        vectors = await pool_in_waves(engine, client_id, begin, exchange.follow(engine))
+        follow = exchange.follow(engine)
+        is_quick = (
+            exchange.input_bytes <= _SHORT_BYTES and model.adapter is None
+        )  # which is on disk
+        vectors = await pool_in_waves(engine, client_id, begin, follow, is_quick=is_quick)
         return (
             end(vectors) if len(vectors) <= _FEW else await engine.on_thread(lambda: end(vectors))
         )

@@ -24,8 +24,10 @@ async def pool_in_waves(
     client_id: str,
     prepare: Callable[[], tuple[Opener, list[Input]]],
     follow: Follow = unfollowed,
+    *,
+    is_quick: bool = False,
 ) -> list[Vector]:
-    """`prepare` runs on another thread. Cancelling the task cancels the work."""
+    """`prepare` is run as `AsyncEngine.submit` runs it. Cancelling the task cancels the work."""
     left: deque[Callable[[], list[OpenRequest]]] = deque()
 
     def begin() -> list[OpenRequest]:
@@ -34,7 +36,7 @@ async def pool_in_waves(
         return left.popleft()()
 
     vectors: list[Vector] = []
-    out = deque([await engine.submit(client_id, begin, follow)])
+    out = deque([await engine.submit(client_id, begin, follow, is_quick=is_quick)])
     try:
         while out or left:
             is_held = any(each.paused or each.cancelled for each in out)

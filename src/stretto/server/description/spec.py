@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Annotated, Any, get_type_hints
 
 import msgspec
-from fastapi.routing import APIRoute
+from starlette.routing import Route
 
 from stretto.version import __version__
 
@@ -110,7 +110,7 @@ def build_spec(families: Iterable[ModuleType], operations: Mapping[str, Operatio
 
 
 def _describe(
-    route: APIRoute, operation: Operation, parts: Mapping[type, Schema], error: Schema
+    route: Route, operation: Operation, parts: Mapping[type, Schema], error: Schema
 ) -> Schema:
     described: Schema = {
         "summary": operation.summary,

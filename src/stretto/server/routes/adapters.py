@@ -5,17 +5,18 @@ from pathlib import Path
 from typing import Annotated
 
 import msgspec
-from fastapi import APIRouter, Request, Response
-from fastapi.responses import PlainTextResponse
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
 
 from stretto.errors import RequestError
 from stretto.server.core.service import Service
 from stretto.server.options import ServerOptions
 from stretto.server.reading.fields import read_body, receive_fields
+from stretto.server.router import Router
 from stretto.server.served.catalogue import Catalogue
 from stretto.server.served.model import ServedModel
 
-router = APIRouter()
+router = Router()
 
 _Text = Annotated[str, msgspec.Meta(min_length=1, max_length=4096)]
 Loaded = tuple[str, str, str]  # an adapter that a client has loaded: its name, model and folder

@@ -4,8 +4,9 @@ from contextlib import suppress
 from typing import IO, Literal, cast, get_args
 
 import msgspec
-from fastapi import APIRouter, Request, Response
 from starlette.datastructures import FormData, UploadFile
+from starlette.requests import Request
+from starlette.responses import Response
 
 from stretto.errors import RequestError
 from stretto.front.rounds import Rounds
@@ -18,9 +19,10 @@ from stretto.server.media.transcript import Format, TranscriptReply
 from stretto.server.reading.fields import Fields, read_body
 from stretto.server.reading.forms import read_form
 from stretto.server.reading.unsupported import Refusals, refuse_listed, unsupported
+from stretto.server.router import Router
 from stretto.server.sending.delivery import Delivery
 
-router = APIRouter()
+router = Router()
 
 _TEXT_FIELDS = ("model", "language", "prompt", "cache_salt", "request_id", "structured_outputs")
 _FLAG_FIELDS = ("stream", "use_beam_search")

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from stretto.front.async_engine import AsyncEngine
 from stretto.front.open_request import Piece
@@ -15,10 +16,11 @@ from stretto.server.generation.logprobs import chat_logprobs, prompt_logprobs
 from stretto.server.generation.reply import OpenAIReply, finish_fields
 from stretto.server.pipelines.request import answer_by_pipeline
 from stretto.server.reading.fields import read_body, receive_fields
+from stretto.server.router import Router
 from stretto.server.sending.delivery import Delivery
 from stretto.server.served.model import ServedGraph
 
-router = APIRouter()
+router = Router()
 
 
 @router.post("/v1/chat/completions")

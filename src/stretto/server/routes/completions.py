@@ -4,7 +4,8 @@ import dataclasses
 from typing import Annotated, Any
 
 import msgspec
-from fastapi import APIRouter, Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from stretto.errors import RequestError
 from stretto.front.async_engine import AsyncEngine
@@ -28,9 +29,10 @@ from stretto.server.reading.fields import (
     split_contents,
 )
 from stretto.server.reading.unsupported import refuse_listed, unsupported
+from stretto.server.router import Router
 from stretto.server.sending.delivery import Delivery
 
-router = APIRouter()
+router = Router()
 
 _OF_A_CHAT = "it is a field of /v1/chat/completions"
 _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)]

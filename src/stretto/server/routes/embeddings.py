@@ -4,18 +4,23 @@ import base64
 from functools import partial
 from typing import Any, Literal
 
-from fastapi import APIRouter, Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from stretto.errors import RequestError
 from stretto.front.intake import Intake
 from stretto.front.prompts import RawPrompt
 from stretto.front.retrieval.jobs import Embedding, Vector
 from stretto.server.reading.fields import Contents, split_contents
-from stretto.server.retrieval import PoolingBody, Work, answer, check_size, receive_body
+from stretto.server.retrieval import PoolingBody, Refusals, Work, answer, check_size, receive_body
+from stretto.server.router import Router
 
-router = APIRouter()
+router = Router()
 
 _MOST_INPUTS = 2048  # OpenAI's limit
+_UNSUPPORTED: Refusals = dict.fromkeys(
+    ("use_activation", "normalize"), ("the model's own files say what follows pooling", (True,))
+)
 
 
 class EmbeddingBody(PoolingBody, frozen=True, kw_only=True):
@@ -25,18 +30,19 @@ class EmbeddingBody(PoolingBody, frozen=True, kw_only=True):
     prompt_name: str | None = None
     add_special_tokens: bool = True
     own_token_ids: bool = False
-    normalize: bool = False  # even if the model does not
+    use_activation: bool = False  # scales to unit length, even if the model does not
+    normalize: bool = False  # its earlier name in vLLM
 
 
 @router.post("/v1/embeddings")
 async def create_embeddings(request: Request) -> Response:
-    body = await receive_body(request, EmbeddingBody)
+    body = await receive_body(request, EmbeddingBody, _UNSUPPORTED)
     return await answer(request, body, "embed", "embd", partial(_prepare, body))
 
 
 def _prepare(body: EmbeddingBody, intake: Intake) -> Work:
     dimensions = body.dimensions
-    if body.normalize and dimensions is None:
+    if (body.use_activation or body.normalize) and dimensions is None:
         dimensions = intake.info.pooled_width
     job = Embedding(
         intake,

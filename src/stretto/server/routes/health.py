@@ -1,17 +1,19 @@
 """The probes. They need no key, and never wait for the worker."""
 
-from fastapi import APIRouter, Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from stretto.errors import EngineError
 from stretto.server.core.service import Service
+from stretto.server.router import Router
 from stretto.server.sending.responses import JSONResponse
 
 IS_PUBLIC = True
 
-router = APIRouter()
+router = Router()
 
 
-@router.api_route("/health", methods=["GET", "HEAD"])
+@router.get("/health", head=True)
 async def health(request: Request) -> Response:
     """Fails only if the server must be started again."""
     if failure := Service.of(request).fleet.failure:
@@ -19,7 +21,7 @@ async def health(request: Request) -> Response:
     return JSONResponse({"status": "ok"})
 
 
-@router.api_route("/ready", methods=["GET", "HEAD"])
+@router.get("/ready", head=True)
 async def ready(request: Request) -> Response:
     """Fails while new requests had better go elsewhere."""
     service = Service.of(request)

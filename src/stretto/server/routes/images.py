@@ -4,8 +4,9 @@ import time
 from typing import Annotated, Any, Literal
 
 import msgspec
-from fastapi import APIRouter, Request, Response
 from PIL.Image import Image
+from starlette.requests import Request
+from starlette.responses import Response
 
 from stretto.errors import RequestError
 from stretto.outputs import OmniRequestOutput
@@ -15,12 +16,13 @@ from stretto.server.core.exchange import Exchange
 from stretto.server.media.pictures import ImageFormat, as_base64, as_data_url
 from stretto.server.reading.fields import read_body, receive_fields
 from stretto.server.reading.unsupported import Refusals, refuse_listed
+from stretto.server.router import Router
 from stretto.server.sending.errors import cancelled
 from stretto.server.sending.events import event
 from stretto.server.sending.responses import JSONResponse
 from stretto.server.sending.run_delivery import RunDelivery
 
-router = APIRouter()
+router = Router()
 
 IMAGE_PARAMS = (
     *("prompt", "negative_prompt", "n", "size", "seed"),

@@ -1,6 +1,7 @@
 """Anthropic's /v1/messages and /v1/messages/count_tokens."""
 
-from fastapi import APIRouter, Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from stretto.errors import RequestError
 from stretto.server.dialects.anthropic_reply import MessagesReply, in_anthropics_words
@@ -8,10 +9,11 @@ from stretto.server.dialects.anthropic_request import MessagesBody, translate
 from stretto.server.dialects.translation import Translation
 from stretto.server.reading.body import aside_if_large
 from stretto.server.reading.fields import read_body, receive_fields
+from stretto.server.router import Router
 from stretto.server.sending.delivery import Delivery
 from stretto.server.sending.responses import JSONResponse
 
-router = APIRouter()
+router = Router()
 
 
 @router.post("/v1/messages")

@@ -1,13 +1,15 @@
 """/metrics, for Prometheus."""
 
-from fastapi import APIRouter, Request, Response
 from prometheus_client.core import Metric
+from starlette.requests import Request
+from starlette.responses import Response
 
 from stretto.server.core.service import Service
+from stretto.server.router import Router
 from stretto.server.watch.load import cache_use
 from stretto.server.watch.metrics import render
 
-router = APIRouter()
+router = Router()
 
 
 @router.get("/metrics")

@@ -3,15 +3,17 @@
 from datetime import UTC, datetime
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from stretto.server.core.service import Service
 from stretto.server.demand.offer import Offer
+from stretto.server.router import Router
 from stretto.server.sending.responses import JSONResponse
 from stretto.server.served.choice import Entry
 from stretto.server.served.model import ServedModel
 
-router = APIRouter()
+router = Router()
 
 
 @router.get("/v1/models")

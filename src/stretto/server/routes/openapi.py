@@ -3,7 +3,8 @@
 from functools import cache
 
 import msgspec
-from fastapi import APIRouter, Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from stretto.params import SAMPLING_NUMBERS, SamplingParams
 from stretto.server.app import route_families
@@ -25,6 +26,7 @@ from stretto.server.generation.chat_body import PROMPT_FIELDS, ChatBody
 from stretto.server.generation.params import PLAIN_PARAMS
 from stretto.server.options import ServerOptions
 from stretto.server.pipelines.request import PipelineBody
+from stretto.server.router import Router
 from stretto.server.routes.adapters import LoadBody, UnloadBody
 from stretto.server.routes.audio import AudioBody
 from stretto.server.routes.completions import CompletionBody
@@ -36,7 +38,7 @@ from stretto.server.routes.tokenize import DetokenizeBody, TokenizeBody
 from stretto.stages.diffuse.params import ImageParams
 from stretto.stages.speak.params import SpeechParams
 
-router = APIRouter()
+router = Router()
 
 _THINKING = {"thinking_token_budget"}
 _SAMPLING = shape_of(SamplingParams, PLAIN_PARAMS - _THINKING, SAMPLING_NUMBERS)

@@ -4,12 +4,15 @@ from functools import cache
 from importlib.resources import files
 from pathlib import PurePath
 
-from fastapi import APIRouter, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from stretto.server.router import Router
 
 IS_PUBLIC = True  # the page must load before it can ask for the key
 
-router = APIRouter()
+router = Router()
 
 # Not from `mimetypes`, which on Windows may call a script plain text.
 _MEDIA_TYPES = {
@@ -39,8 +42,8 @@ _HEADERS = {
 }
 
 
-@router.api_route("/", methods=["GET", "HEAD"])
-async def get_page() -> Response:
+@router.get("/", head=True)
+async def get_page(_: Request) -> Response:
     return _respond("index.html")
 
 

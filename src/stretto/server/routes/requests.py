@@ -3,12 +3,14 @@
 import time
 from typing import Any, Literal
 
-from fastapi import APIRouter, Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from stretto.outputs import RequestStatus
 from stretto.server.core.exchange import Exchange, Tokens
 from stretto.server.core.guard import Key
 from stretto.server.core.service import Service
+from stretto.server.router import Router
 from stretto.server.sending.errors import HTTPError
 from stretto.server.sending.responses import JSONResponse
 from stretto.server.watch.load import cache_use
@@ -17,7 +19,7 @@ IS_CONTROL = True
 
 Action = Literal["pause", "resume", "cancel"]
 
-router = APIRouter(prefix="/v1/requests")
+router = Router(prefix="/v1/requests")
 
 
 @router.get("")

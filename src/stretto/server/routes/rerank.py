@@ -4,20 +4,26 @@ from functools import partial
 from typing import Annotated, Any
 
 import msgspec
-from fastapi import APIRouter, Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from stretto.errors import RequestError
 from stretto.front.intake import Intake
 from stretto.front.retrieval.inputs import TO_THE_LIMIT
 from stretto.front.retrieval.jobs import Scoring, Vector
 from stretto.server.reading.unsupported import unsupported
-from stretto.server.retrieval import PoolingBody, Work, answer, check_size, receive_body
+from stretto.server.retrieval import PoolingBody, Refusals, Work, answer, check_size, receive_body
+from stretto.server.router import Router
 
-router = APIRouter()
+router = Router()
 
 _MOST_DOCUMENTS = 10_000
 _Count = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
 _Document = str | dict[str, Any]
+_UNSUPPORTED: Refusals = {
+    "raw_scores": ("send use_activation: false for those", (False,)),
+    "activation": ("send it as use_activation", (True,)),
+}
 
 
 class RerankBody(PoolingBody, frozen=True, kw_only=True):
@@ -29,14 +35,14 @@ class RerankBody(PoolingBody, frozen=True, kw_only=True):
     max_tokens_per_doc: _Count | None = None
     max_chunks_per_doc: _Count = 1
     relevant_spans: dict[str, Any] | None = None
-    raw_scores: bool = False
+    use_activation: bool = True  # or the scores are as the model gives them
     instruction: str | None = None
 
 
 @router.post("/v1/rerank")
 @router.post("/v2/rerank")
 async def rerank(request: Request) -> Response:
-    body = await receive_body(request, RerankBody)
+    body = await receive_body(request, RerankBody, _UNSUPPORTED)
     if body.relevant_spans and body.relevant_spans.get("mode") != "disabled":
         raise unsupported("relevant_spans", body.relevant_spans, "a document is scored as a whole")
     return await answer(request, body, "score", "rerank", partial(_prepare, body))
@@ -66,7 +72,10 @@ def _prepare(body: RerankBody, intake: Intake) -> Work:
     def reply(vectors: list[Vector]) -> dict[str, Any]:
         ranked = sorted(enumerate(job.scores(vectors)), key=lambda entry: -entry[1].value)
         results = [
-            {"index": index, "relevance_score": score.value if body.raw_scores else score.relevance}
+            {
+                "index": index,
+                "relevance_score": score.relevance if body.use_activation else score.value,
+            }
             | ({"document": _as_object(body.documents[index])} if body.return_documents else {})
             for index, score in ranked[: body.top_n or None]
         ]

@@ -1,14 +1,16 @@
 """/v1/responses."""
 
-from fastapi import APIRouter, Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from stretto.server.dialects.responses_reply import ResponsesReply
 from stretto.server.dialects.responses_request import ResponsesBody, translate
 from stretto.server.reading.body import aside_if_large
 from stretto.server.reading.fields import read_body, receive_fields
+from stretto.server.router import Router
 from stretto.server.sending.delivery import Delivery
 
-router = APIRouter()
+router = Router()
 
 
 @router.post("/v1/responses")

@@ -5,7 +5,8 @@ from typing import Literal
 
 import msgspec
 import numpy as np
-from fastapi import APIRouter, Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from stretto.errors import RequestError
 from stretto.media.sound_encoders import MEDIA_TYPES, SoundEncoder, SoundFormat, encode_sound
@@ -18,6 +19,7 @@ from stretto.server.demand.offer import Offer
 from stretto.server.media.voices import Voice, choose_speaker, is_named, sound_format, voice_name
 from stretto.server.reading.fields import read_body, receive_fields
 from stretto.server.reading.unsupported import Refusals, refuse_listed
+from stretto.server.router import Router
 from stretto.server.sending.errors import cancelled
 from stretto.server.sending.events import DONE, event
 from stretto.server.sending.run_delivery import RunDelivery
@@ -25,7 +27,7 @@ from stretto.server.served.catalogue import Catalogue
 from stretto.server.served.model import ServedGraph, ServedModel
 from stretto.stages.speak.params import VoiceTraits
 
-router = APIRouter()
+router = Router()
 
 SPEECH_PARAMS = ("speed", "noise_scale", "noise_w_scale")
 _MOST_CHARACTERS = 32_768  # about 40 minutes. OpenAI takes 4,096.

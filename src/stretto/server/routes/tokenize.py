@@ -4,7 +4,8 @@ from contextlib import suppress
 from typing import Annotated, Any
 
 import msgspec
-from fastapi import APIRouter, Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from stretto.errors import RequestError
 from stretto.models.model import Task
@@ -13,12 +14,13 @@ from stretto.server.generation.chat_request import find_chat_model, tokenize_cha
 from stretto.server.generation.refusals import refuse_unsupported
 from stretto.server.reading.fields import read_body, receive_fields
 from stretto.server.reading.unsupported import unsupported
+from stretto.server.router import Router
 from stretto.server.sending.errors import HTTPError
 from stretto.server.sending.responses import JSONResponse
 from stretto.server.served.model import ServedModel
 from stretto.text.tokenizer import check_prompt_size
 
-router = APIRouter()
+router = Router()
 
 _TASKS: tuple[Task, ...] = ("generate", "embed", "score", "transcribe")
 

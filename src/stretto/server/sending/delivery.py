@@ -13,7 +13,7 @@ from stretto.front.submission import Submission
 from stretto.server.sending.errors import HTTPError, as_http, error_response, note_error
 from stretto.server.sending.events import EVENT_HEADERS, Heart
 from stretto.server.sending.hang_up import wait_for_hang_up
-from stretto.server.sending.responses import JSONResponse, id_headers
+from stretto.server.sending.responses import JSONResponse
 
 _T = TypeVar("_T")
 
@@ -70,9 +70,7 @@ class Delivery(Response):
             if error := self._error():
                 return error_response(scope, error)
             if self._submission.finished:
-                response = await self._write_rest(self._whole_response)
-                response.raw_headers += id_headers(scope)
-                return response
+                return await self._write_rest(self._whole_response)
 
     def _whole_response(self) -> Response:
         body = self._reply.whole()
@@ -87,8 +85,7 @@ class Delivery(Response):
     async def _send_events(self, scope: Scope, send: Send) -> None:
         # Headers leave before the first token, so a client can pause a request that has none yet.
         # An early chunk would do that too, but load testers would time it as the first token.
-        headers = [*EVENT_HEADERS, *id_headers(scope)]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
         with Heart(send, lambda: self._reply.heartbeat) as heart:
             # Runs once for each token, on the model's cores: no task, no timer, and one write.
             while True:

@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from stretto.errors import EngineError, RequestError, StageError, StrettoError
-from stretto.server.sending.responses import ID_KEY, JSONResponse, id_headers
+from stretto.server.sending.responses import ID_KEY, JSONResponse
 
 ERROR_KEY = "stretto.error"  # in a request's scope
 
@@ -69,9 +69,7 @@ def error_response(scope: Scope, error: HTTPError) -> Response:
     if _is_anthropics(scope):
         body = error.anthropic_body() | {"request_id": scope.get(ID_KEY)}
     headers = _NO_RETRY if isinstance(error, LastingError) else _HEADERS.get(error.status)
-    response = JSONResponse(body, error.status, headers)
-    response.raw_headers += id_headers(scope)
-    return response
+    return JSONResponse(body, error.status, headers)
 
 
 def cancelled() -> RequestError:

@@ -14,7 +14,6 @@ from stretto.server.sending import events
 from stretto.server.sending.errors import as_http, error_response, note_error
 from stretto.server.sending.events import DONE, EVENT_HEADERS, KEEP_ALIVE, UNBUFFERED_HEADERS, Heart
 from stretto.server.sending.hang_up import wait_for_hang_up
-from stretto.server.sending.responses import id_headers
 
 
 class RunReply(Protocol):
@@ -58,9 +57,7 @@ class RunDelivery(Response):
             if not run.request.stream:
                 while taken := await run.take():
                     outputs += taken
-                response = await asyncio.to_thread(self._reply.whole, outputs)
-                response.raw_headers += id_headers(scope)
-                return response
+                return await asyncio.to_thread(self._reply.whole, outputs)
             if self._may_refuse:
                 with suppress(TimeoutError):
                     outputs = await asyncio.wait_for(run.take(), events.HEARTBEAT_S)
@@ -74,7 +71,6 @@ class RunDelivery(Response):
         headers = EVENT_HEADERS
         if media_type is not None:
             headers = [(b"content-type", media_type.encode()), *UNBUFFERED_HEADERS]
-        headers = [*headers, *id_headers(scope)]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         with Heart(send, lambda: b"" if media_type else KEEP_ALIVE) as heart:
             try:
