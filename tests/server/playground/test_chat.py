@@ -269,3 +269,37 @@ def test_chat_models_on_disk_are_offered_and_loaded_by_a_message(browser, serve,
         assert tab.bodies()[0]["model"] == "team/chat"
         expect(tab.facts).to_contain_text("4 tokens")
         expect(tab.page.locator("#model-state")).to_have_text("loaded")
+
+
+# The browser's own reader and the page's, which gets the same bytes one at a time.
+_READ_EVENTS = """async (text) => {
+  const { events } = await import("./playground/api.js");
+  const theirs = await new Promise((resolve) => {
+    const source = new EventSource("stream");
+    const seen = [];
+    source.onmessage = ({ data }) => data !== "[DONE]" && seen.push(JSON.parse(data));
+    source.onerror = () => {
+      source.close();
+      resolve(seen);
+    };
+  });
+  const start = (controller) => {
+    for (const byte of new TextEncoder().encode(text)) controller.enqueue(Uint8Array.of(byte));
+    controller.close();
+  };
+  const ours = [];
+  for await (const data of events(new Response(new ReadableStream({ start })))) ours.push(data);
+  return [ours, theirs];
+}"""
+
+
+def test_the_page_reads_events_as_the_browser_does(tab):
+    text = (
+        '\ufeffdata: {"a": "é\u2028"}\n\n: comment\n\nid: 1\r\ndata:{"b":\r\ndata: 2}\r\n\r\n'
+        'data: {"c": 3}\r\rdata: [DONE]\n\ndata: {"cut": "off"}\n'
+    )
+    tab.page.route(
+        "**/stream", lambda route: route.fulfill(body=text, content_type="text/event-stream")
+    )
+    ours, theirs = tab.page.evaluate(_READ_EVENTS, text)
+    assert ours == theirs == [{"a": "é\u2028"}, {"b": 2}, {"c": 3}]

@@ -56,16 +56,28 @@ export async function* pieces(stream) {
   }
 }
 
+/** Yields each whole line of a response, which may end in CR, LF or both. */
+async function* lines(response) {
+  let unfinished = "";
+  let followsReturn = false;
+  for await (const text of pieces(response.body.pipeThrough(new TextDecoderStream()))) {
+    const cut = (followsReturn ? text.replace(/^\n/, "") : text).split(/\r\n|\r|\n/);
+    followsReturn = text.endsWith("\r");
+    cut[0] = unfinished + cut[0];
+    unfinished = cut.pop();
+    yield* cut;
+  }
+}
+
 /** Yields the data of each server-sent event, and throws one that is an error. */
 export async function* events(response) {
-  let unfinished = "";
-  for await (const text of pieces(response.body.pipeThrough(new TextDecoderStream()))) {
-    const lines = (unfinished + text).split("\n");
-    unfinished = lines.pop();
-    for (const line of lines.filter((each) => each.startsWith("data: {"))) {
-      const data = JSON.parse(line.slice("data: ".length));
-      if (data.error) throw new ApiError(data.error.message, 0, data.error.param);
-      yield data;
-    }
+  let text = "";
+  for await (const line of lines(response)) {
+    if (line.startsWith("data:")) text += `${line.slice("data:".length)}\n`;
+    if (line) continue;
+    const data = text.trimStart().startsWith("{") ? JSON.parse(text) : null;
+    text = "";
+    if (data?.error) throw new ApiError(data.error.message, 0, data.error.param);
+    if (data) yield data;
   }
 }
