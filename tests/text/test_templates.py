@@ -93,3 +93,9 @@ def test_a_broken_tool_template_leaves_the_default_to_serve(prompt, tmp_path, ca
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
     assert prompt() == PROMPT
     assert "tool_use" in caplog.text
+
+
+def test_an_empty_template_file_refuses_chats(prompt, tmp_path):
+    (tmp_path / "chat_template.jinja").touch()
+    with pytest.raises(RequestError, match="is '', which is not Jinja"):
+        prompt()

@@ -17,7 +17,7 @@ from stretto.text.markup import ImageMarkup
 from stretto.text.messages import Message, map_strings, read_messages
 from stretto.text.parts import IMAGE_MARK, ImagePart
 from stretto.text.source import TextSource
-from stretto.text.templates import DEFAULT, TOOL_USE, read_override
+from stretto.text.templates import DEFAULT, TOOL_USE, is_jinja, read_override
 from stretto.text.thinking import recognise_thinking
 from stretto.text.tokenizer import Tokenizer, check_prompt_size, starting_with, well_formed
 
@@ -140,6 +140,8 @@ class _Template:
 
         from stretto.text.jinja import compile_template
 
+        if not is_jinja(source):  # such as an empty file, or the name of one of llama.cpp's own
+            raise ModelError(f"It is {source!r:.80}, which is not Jinja.")
         try:
             self._template, names = compile_template(source)
         except (TemplateSyntaxError, SyntaxError) as error:

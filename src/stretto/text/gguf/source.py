@@ -15,7 +15,7 @@ from stretto.text.gguf.fields import Fields
 from stretto.text.gguf.sentencepiece import build_gemma4, build_sentencepiece
 from stretto.text.gguf.vocabulary import Kind, Vocabulary
 from stretto.text.gguf.wordpiece import ROLES, build_wordpiece
-from stretto.text.templates import DEFAULT, TOOL_USE, is_jinja
+from stretto.text.templates import DEFAULT, TOOL_USE
 from stretto.text.tokenizer import Conventions, Tokenizer
 
 _TEMPLATE_KEYS = {DEFAULT: "tokenizer.chat_template", TOOL_USE: "tokenizer.chat_template.tool_use"}
@@ -82,10 +82,8 @@ class GGUFText:
             source = self.metadata.get(key, "")
             if not isinstance(source, str):
                 raise ModelError(f"In {self.path}, {key} is {source!r:.80}, but must be a string.")
-            if is_jinja(source):
+            if source:
                 sources[name] = source
-            elif source:  # llama.cpp also takes the name of a template of its own
-                raise ModelError(f"In {self.path}, {key} is {source!r:.80}, which is not Jinja.")
         return {DEFAULT: sources[TOOL_USE]} if sources.keys() == {TOOL_USE} else sources
 
     def digest(self) -> bytes:
