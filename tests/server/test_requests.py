@@ -27,6 +27,7 @@ FUNCTION = {"type": "function", "function": {"name": "weather"}}
         {"tools": [], "tool_choice": "none", "stop": "", "suffix": "", "best_of": 1},
         {"response_format": {"type": "text", "json_schema": None}},
         {"modalities": ["text"], "store": False, "include_reasoning": True},
+        {"n_predict": -1, "repeat_penalty": 1.0, "typical_p": 1, "mirostat": 0, "grammar": ""},
         {"stream_options": {"include_usage": None}, "logit_bias": {}, "stop": [""]},
         {"colour": "blue", "output_kind": 7, "user": "me", "parallel_tool_calls": True},
     ],
@@ -43,7 +44,7 @@ def test_nulls_and_empty_or_unknown_fields_are_as_if_absent(server, route, field
         ("tools", [{"type": "function"}]),
         ("functions", [FUNCTION["function"]]),
         ("reasoning_effort", "high"),
-        ("thinking_token_budget", -1),
+        ("thinking_token_budget", -2),
         ("structured_outputs", {"regex": "("}),
         ("tool_choice", "required"),
         ("response_format", {"type": "yaml"}),
@@ -54,6 +55,12 @@ def test_nulls_and_empty_or_unknown_fields_are_as_if_absent(server, route, field
         ("logprob_token_ids", [5]),
         ("repetition_detection", {"max_pattern_size": 2, "min_count": 2}),
         ("return_prompt_text", True),
+        ("grammar", 'root ::= "a"'),
+        ("json_schema", {}),
+        ("format", "json"),
+        ("n_predict", 2),
+        ("repeat_penalty", 1.1),
+        ("think", False),
         ("stage_params", {"mouth": {"speed": 2}}),
         ("logits_processors", ["os:system"]),
         ("kv_transfer_params", {"do_remote_decode": True}),
@@ -63,7 +70,7 @@ def test_nulls_and_empty_or_unknown_fields_are_as_if_absent(server, route, field
         ("temperature", -1),
         ("temperature", math.nan),
         ("top_p", 1.5),
-        ("max_tokens", -1),
+        ("max_tokens", -2),
         ("min_tokens", 7),
         ("seed", 2**64),
         ("stop", [1]),
@@ -133,6 +140,13 @@ def test_max_completion_tokens_is_honoured(server):
 def test_with_no_cap_the_answer_runs_to_its_end_token(server, route, say):
     text = "one two three four five six seven eight nine ten " * 2
     (choice,) = server.answer(route, **say(text) | {"max_tokens": None})["choices"]
+    assert (text_of(choice), choice["finish_reason"]) == (text, "stop")
+
+
+def test_a_cap_of_minus_one_is_no_cap(server, route, say):
+    text = "one two three four five six seven eight"
+    caps = {"max_tokens": -1, "thinking_token_budget": -1}
+    (choice,) = server.answer(route, **say(text) | caps)["choices"]
     assert (text_of(choice), choice["finish_reason"]) == (text, "stop")
 
 

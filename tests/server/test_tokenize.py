@@ -97,3 +97,8 @@ def test_a_refusal_names_its_field(server, route, fields, param):
     response = server.http.post(route, json=fields)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
     assert param in response.json()["error"]["message"]
+
+
+def test_a_body_with_no_text_is_told_which_field_takes_it(server):
+    error = server.http.post("/tokenize", json={"content": "Hello"}).json()["error"]
+    assert error["message"].startswith("Neither prompt nor messages was sent")

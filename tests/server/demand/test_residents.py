@@ -300,13 +300,16 @@ class TestBesideANamedModel:
                 response = ask(server, "b")
         assert response.status_code == 503
         assert "no longer in use: " in response.text
+        assert "x-should-retry" not in response.headers
         answer(server, "b")
 
     def test_a_model_that_cannot_fit_says_both_numbers_and_unloads_nothing(self, server, room):
         for name in "ab":
             answer(server, name)
         room.models = 0.5
-        error = ask(server, "c").json()["error"]
+        response = ask(server, "c")
+        assert response.headers["x-should-retry"] == "false"
+        error = response.json()["error"]
         assert error["code"] == "insufficient_memory"
         needed, free = format_bytes(room.each_bytes), format_bytes(room.each_bytes // 2)
         assert f"needs about {needed} of memory, but only {free} " in error["message"]

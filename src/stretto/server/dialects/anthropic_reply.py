@@ -75,6 +75,7 @@ class MessagesReply(BlockReply):
 
     def _stop(self) -> Json:
         (choice,) = self.record.choices
+        reason: str | None
         sequence = None
         match choice.finish_reason, choice.stop_reason:
             case "stop", str():

@@ -10,7 +10,7 @@ import msgspec
 from starlette.requests import Request
 
 from stretto.errors import RequestError
-from stretto.front.async_engine import Submission
+from stretto.front.submission import Submission
 from stretto.server.core.exchange import Exchange
 from stretto.server.generation.chat_body import ChatBody
 from stretto.server.generation.chat_request import find_chat_model, submit_chat, tokenize_chat

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
+from starlette.requests import Request
 
 from stretto.errors import RequestError
 from stretto.front.transfer import KEY
 from stretto.params import RequestOutputKind, SamplingParams
 from stretto.server.generation.response_format import read_response_format
-from stretto.server.reading.fields import Fields
+from stretto.server.reading.fields import Fields, receive_fields
 
 # These go to `SamplingParams` as they come, and it checks them. The rest differ on the wire.
 PLAIN_PARAMS = {field.name for field in dataclasses.fields(SamplingParams)} - {
@@ -19,6 +20,9 @@ PLAIN_PARAMS = {field.name for field in dataclasses.fields(SamplingParams)} - {
     "logprobs",
     "output_kind",
 }
+
+CAPS = ("max_tokens", "thinking_token_budget")
+NO_CAP = -1  # as clients of llama.cpp and vLLM write it
 
 
 class StreamOptions(msgspec.Struct, frozen=True):
@@ -38,6 +42,15 @@ class GenerationBody(msgspec.Struct, frozen=True, kw_only=True):
     priority: int = 0
     cache_salt: str | None = None
     request_id: str | None = None
+
+
+async def receive_generation(request: Request) -> Fields:
+    """A cap that asks for none is left out, as if it had not been sent."""
+    fields = await receive_fields(request)
+    for name in CAPS:
+        if fields.get(name) == NO_CAP:
+            del fields[name]
+    return fields
 
 
 def read_params(fields: Fields, body: GenerationBody, **overrides: Any) -> SamplingParams:

@@ -1,4 +1,4 @@
-"""The fields of OpenAI's and vLLM's APIs that no route for generating text honours."""
+"""The fields of OpenAI's API and of other servers that no route for generating text honours."""
 
 from stretto.server.reading.fields import Fields, without_nulls
 from stretto.server.reading.unsupported import Refusals, refuse_listed, unsupported
@@ -7,6 +7,8 @@ _OLD_TOOLS = "it is the older form of tools and tool_choice, so use those"
 _OLD_GRAMMARS = "it is the older form of structured_outputs, so use that"
 _ONLY_TEXT = "this model writes only text, and is not a pipeline with a voice"
 _NO_TRANSFER = "state moves only between replicas, with --prefill-replicas"
+_STRUCTURE = "a grammar or a schema goes in structured_outputs or response_format"
+_SAMPLERS = "tokens are chosen by temperature, top_k, top_p, min_p and the three penalties"
 _ONE_PASS = "choices are sampled and never ranked, so use n"
 
 # Here false and empty values ask for nothing too.
@@ -44,8 +46,24 @@ _UNSUPPORTED: Refusals = {
     "logprob_token_ids": ("only the likeliest tokens and the chosen one are scored", ()),
     "repetition_detection": ("an answer that repeats itself is ended only by its cap", ()),
     "watermarking": ("answers carry no watermark", ()),
+    # llama.cpp's and Ollama's
+    "grammar": (_STRUCTURE, ()),
+    "json_schema": (_STRUCTURE, ()),
+    "format": (_STRUCTURE, ()),
+    "n_predict": ("here it is max_tokens", (-1,)),
+    "repeat_penalty": ("here it is repetition_penalty", (1,)),
+    "n_probs": ("here it is logprobs", ()),
+    "lora": ("an adapter's name goes in model", ()),
+    "options": ("sampling fields stand beside model, under OpenAI's names", ()),
+    "think": ("here it is reasoning_effort", ()),
+    "mirostat": (_SAMPLERS, ()),
+    "typical_p": (_SAMPLERS, (1,)),
+    "top_n_sigma": (_SAMPLERS, (-1,)),
+    "dynatemp_range": (_SAMPLERS, ()),
+    "dry_multiplier": (_SAMPLERS, ()),
+    "xtc_probability": (_SAMPLERS, ()),
 }
-_ASKS_WHEN_EMPTY = ("web_search_options", "guided_json")
+_ASKS_WHEN_EMPTY = ("web_search_options", "guided_json", "json_schema", "n_predict", "think")
 
 
 def refuse_unsupported(fields: Fields) -> None:

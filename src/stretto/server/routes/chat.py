@@ -13,9 +13,10 @@ from stretto.server.generation.chat_body import ChatBody
 from stretto.server.generation.chat_message import call_delta, reasoning_fields, whole_call
 from stretto.server.generation.chat_request import submit_chat
 from stretto.server.generation.logprobs import chat_logprobs, prompt_logprobs
+from stretto.server.generation.params import receive_generation
 from stretto.server.generation.reply import OpenAIReply, finish_fields
 from stretto.server.pipelines.request import answer_by_pipeline
-from stretto.server.reading.fields import read_body, receive_fields
+from stretto.server.reading.fields import read_body
 from stretto.server.router import Router
 from stretto.server.sending.delivery import Delivery
 from stretto.server.served.model import ServedGraph
@@ -25,7 +26,7 @@ router = Router()
 
 @router.post("/v1/chat/completions")
 async def create_chat_completion(request: Request) -> Response:
-    fields = await receive_fields(request)
+    fields = await receive_generation(request)
     body = read_body(fields, ChatBody)
     exchange = Exchange.of(request)
     client_id = exchange.name("chatcmpl", body)

@@ -17,7 +17,7 @@ from stretto.front.submission import Submission
 from stretto.params import MAX_LOGPROBS, SamplingParams
 from stretto.server.core.exchange import Exchange
 from stretto.server.generation.logprobs import CompletionLogprobs, prompt_logprobs
-from stretto.server.generation.params import GenerationBody, read_params
+from stretto.server.generation.params import GenerationBody, read_params, receive_generation
 from stretto.server.generation.refusals import refuse_tools, refuse_unsupported
 from stretto.server.generation.reply import OpenAIReply, finish_fields
 from stretto.server.limits import MOST_SEQUENCES
@@ -25,7 +25,6 @@ from stretto.server.reading.fields import (
     Contents,
     Fields,
     read_body,
-    receive_fields,
     split_contents,
 )
 from stretto.server.reading.unsupported import refuse_listed, unsupported
@@ -49,7 +48,7 @@ class CompletionBody(GenerationBody, frozen=True, kw_only=True):
 @router.post("/v1/completions")
 async def create_completion(request: Request) -> Response:
     exchange = Exchange.of(request)
-    fields = await receive_fields(request)
+    fields = await receive_generation(request)
     body = read_body(fields, CompletionBody)
     client_id = exchange.name("cmpl", body)
     model = await exchange.model(body.model, "generate")

@@ -23,7 +23,7 @@ from stretto.server.description.spec import (
 from stretto.server.dialects.anthropic_request import MessagesBody
 from stretto.server.dialects.responses_request import ResponsesBody
 from stretto.server.generation.chat_body import PROMPT_FIELDS, ChatBody
-from stretto.server.generation.params import PLAIN_PARAMS
+from stretto.server.generation.params import CAPS, NO_CAP, PLAIN_PARAMS
 from stretto.server.options import ServerOptions
 from stretto.server.pipelines.request import PipelineBody
 from stretto.server.router import Router
@@ -40,9 +40,13 @@ from stretto.stages.speak.params import SpeechParams
 
 router = Router()
 
+_BOUNDS = {
+    name: (kind, NO_CAP if name in CAPS else low, high, is_optional)
+    for name, (kind, low, high, is_optional) in SAMPLING_NUMBERS.items()
+}
 _THINKING = {"thinking_token_budget"}
-_SAMPLING = shape_of(SamplingParams, PLAIN_PARAMS - _THINKING, SAMPLING_NUMBERS)
-_BUDGET = shape_of(SamplingParams, _THINKING, SAMPLING_NUMBERS, "Budget")
+_SAMPLING = shape_of(SamplingParams, PLAIN_PARAMS - _THINKING, _BOUNDS)
+_BUDGET = shape_of(SamplingParams, _THINKING, _BOUNDS, "Budget")
 _SPEAKING = shape_of(SpeechParams, SPEECH_PARAMS)
 _PAINTING = shape_of(ImageParams, IMAGE_PARAMS)
 _PROMPTING = part_of(ChatBody, PROMPT_FIELDS)

@@ -45,7 +45,9 @@ async def tokenize(request: Request) -> Response:
     fields = await receive_fields(request)
     body = read_body(fields, TokenizeBody)
     refuse_unsupported(fields)
-    if (body.prompt is None) == (body.messages is None):
+    if body.prompt is None and body.messages is None:
+        raise RequestError("Neither prompt nor messages was sent. Put a text in prompt.", "prompt")
+    if body.prompt is not None and body.messages is not None:
         raise RequestError("Send either prompt or messages, and not both.", "prompt")
     if body.messages is not None and body.add_special_tokens:
         raise unsupported("add_special_tokens", True, "a chat's template writes them")
