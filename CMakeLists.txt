@@ -1,4 +1,16 @@
 cmake_minimum_required(VERSION 3.21)
+
+# It comes before `project`, whose own errors do not say what to install.
+if(SKBUILD AND NOT CMAKE_CXX_COMPILER AND NOT CMAKE_TOOLCHAIN_FILE)
+  execute_process(COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_LIST_DIR}/csrc/prerequisites.py
+    OUTPUT_VARIABLE compiler OUTPUT_STRIP_TRAILING_WHITESPACE
+    ERROR_VARIABLE advice RESULT_VARIABLE failed)
+  if(failed)
+    message(FATAL_ERROR " ${advice}")  # the space keeps it on one line
+  endif()
+  set(ENV{CXX} "${compiler}")
+endif()
+
 project(stretto LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -86,9 +98,10 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")
 endif()
 
 if(SKBUILD)
-  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.11 REQUIRED
+    COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_core NB_STATIC csrc/bindings.cpp)
+  nanobind_add_module(_core NB_STATIC STABLE_ABI csrc/bindings.cpp)
   target_link_libraries(_core PRIVATE stretto_core)
   install(TARGETS _core LIBRARY DESTINATION stretto/backends/native)
 else()

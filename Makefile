@@ -9,7 +9,7 @@ BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc)
 CPP = $(shell find benchmarks csrc tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: run test test-all test-ray gpu-check soak lint format bench system-packages
+.PHONY: run test test-all test-ray test-install gpu-check soak lint format bench system-packages
 
 run: .venv/core-installed
 	$(BIN)/stretto serve $(MODEL) $(ARGS)
@@ -18,11 +18,16 @@ test: lint
 	$(BIN)/pytest -m "not slow" -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # Run `make system-packages` once before this.
-test-all: test test-ray
-	$(BIN)/pytest -m "slow and not ray" $(ARGS)
+test-all: test test-ray test-install
+	$(BIN)/pytest -m "slow and not ray" --ignore tests/install $(ARGS)
 
 test-ray: .venv/ray-installed
-	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh $(BIN)/pytest -m ray $(ARGS)
+	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh \
+		$(BIN)/pytest -m ray --ignore tests/install $(ARGS)
+
+# These download packages, so the one that starts a Ray makes a network namespace for it.
+test-install: .venv/dev-installed
+	$(BIN)/pytest -m slow tests/install $(ARGS)
 
 # It installs nothing, so that it runs wherever torch, Triton and transformers are.
 gpu-check:
@@ -50,14 +55,18 @@ bench: .venv/dev-installed
 system-packages:
 	bash .ci/system-packages all
 
-$(BIN)/python:
+# It is made last, so an environment that was left unfinished is made again.
+$(BIN)/pip:
+	@command -v $(firstword $(PYTHON)) >/dev/null || { echo "Stretto needs Python 3.11 or later, and \
+	$(PYTHON) is missing: install it, or name another, as in \`make run PYTHON=python3.11\`." >&2; exit 1; }
+	@$(PYTHON) csrc/prerequisites.py --venv >/dev/null
 	$(PYTHON) -m venv .venv
 
-.venv/core-installed: $(BUILD_INPUTS) | $(BIN)/python
+.venv/core-installed: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/python -m pip install --editable .
 	touch $@
 
-.venv/dev-installed: $(BUILD_INPUTS) | $(BIN)/python
+.venv/dev-installed: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/python -m pip install --editable ".[dev]"
 	touch $@ .venv/core-installed
 

@@ -12,7 +12,7 @@ RUN apt-get update && apt-get install --yes --no-install-recommends g++ make
 # For voices, give --build-arg EXTRAS=[speech]. That extra carries GPL code.
 ARG EXTRAS=""
 WORKDIR /source
-COPY pyproject.toml CMakeLists.txt README.md LICENSE ./
+COPY pyproject.toml CMakeLists.txt README.md LICENSE THIRD-PARTY-LICENSES ./
 COPY csrc csrc
 COPY src src
 RUN python -m venv /opt/stretto && /opt/stretto/bin/pip install --no-cache-dir ".${EXTRAS}"

@@ -20,7 +20,7 @@ def require_extra(extra: Extra, user: str) -> None:
     if missing := [name for name in _MODULES[extra] if not _is_installed(name)]:
         raise ModelError(
             f"{user} needs the {extra} extra, for {', '.join(missing)}. Install it with "
-            f"`pip install 'stretto[{extra}]'`, or `pip install '.[{extra}]'` in a clone."
+            f"`pip install 'stretto[{extra}]'`, using the pip of Stretto's own environment."
         )
 
 
