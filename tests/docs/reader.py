@@ -53,7 +53,7 @@ class Servers:
 class Reader:
     def __init__(self, folder: Path, servers: Servers, patch: pytest.MonkeyPatch) -> None:
         self._folder, self._servers, self._patch = folder, servers, patch
-        self._server: Server | None = None
+        self.server: Server | None = None
         self._names: dict[str, object] = {"__name__": "__main__"}
         (folder / ".curlrc").write_text("fail-with-body\nsilent\nshow-error\n")
         patch.chdir(folder)
@@ -76,7 +76,7 @@ class Reader:
                 assert read_file(file, EngineConfig("")).stages
             case "log":
                 line = f"… {_TIMES.sub('…', example.text)} …"
-                wait_for(lambda: shows(line, self._server.log), timeout_s=10)
+                wait_for(lambda: shows(line, self.server.log), timeout_s=10)
             case language:
                 pytest.fail(f"{example.place}: no test runs a block of {language!r}")
 
@@ -101,11 +101,11 @@ class Reader:
                     assert (self._folder / words[words.index("-o") + 1]).stat().st_size
 
     def _serve(self, arguments: list[str]) -> None:
-        self._server = self._servers.serve(arguments, self._folder)
-        assert self._server.http.get("/ready").status_code == 200
+        self.server = self._servers.serve(arguments, self._folder)
+        assert self.server.http.get("/ready").status_code == 200
         # An SDK that an example gives no address must not turn to its maker's service.
-        self._patch.setenv("OPENAI_BASE_URL", f"{self._server.url}/v1")
-        self._patch.setenv("ANTHROPIC_BASE_URL", self._server.url)
+        self._patch.setenv("OPENAI_BASE_URL", f"{self.server.url}/v1")
+        self._patch.setenv("ANTHROPIC_BASE_URL", self.server.url)
 
     def _run_python(self, example: Example) -> None:
         with redirect_stdout(io.StringIO()) as printed:
@@ -120,8 +120,8 @@ class Reader:
         assert addresses <= {_MANUALS_URL}, f"{example.place} must use only {_MANUALS_URL}"
         if not addresses:
             return example.text
-        assert self._server, f"{example.place} needs a server, and the page has started none"
-        return example.text.replace(_MANUALS_URL, self._server.url)
+        assert self.server, f"{example.place} needs a server, and the page has started none"
+        return example.text.replace(_MANUALS_URL, self.server.url)
 
 
 def shows(shown: str, actual: str) -> bool:

@@ -12,18 +12,31 @@ from stretto.cluster.arguments import read_arguments
 from stretto.config import EngineConfig
 from stretto.pipeline.file import read_file
 from tests.docs.checks import COMMANDS, check, check_command
-from tests.docs.manual import PAGES, ROOT, Example, commands_in, examples_of
+from tests.docs.manual import (
+    PAGES,
+    ROOT,
+    Example,
+    commands_in,
+    examples_of,
+    first_cells,
+    section_of,
+    text_of,
+)
 from tests.docs.reader import Reader, Servers, shows
+from tests.server.harness import CHAT
 
 # An example that matches is only checked: see `checks.py`.
 NOT_RUN = {
-    r"^pip install": "it would change the environment that the tests run in",
+    r"pip install": "it would change the environment that the tests run in",
+    r"^python -m build": "it compiles the core, which `make test-install` does",
+    r"^cibuildwheel": "it needs Docker and a registry",
     r"^make test": "it is this suite",
     r"^make bench": "it needs an idle machine, and builds other engines",
     r"^make gpu-check|--device cuda": "it needs a GPU",
     r"--replicas|^serve deploy": "it starts Ray, which only `make test-ray` may do",
     r"^stretto serve MODEL": "MODEL stands for the reader's own",
     r"\bclaude$|open-webui serve|\[model_providers": "it is for another program",
+    r"^plan = scheduler": "it is an outline of the worker's loop",
 }
 # These pages' examples are parts of one program, so a test that knows the parts runs them.
 RUN_ELSEWHERE = {
@@ -32,7 +45,6 @@ RUN_ELSEWHERE = {
 }
 # The others are slow. Pages that start the same server are neighbours, and so share it.
 QUICK = ["responses-and-messages", "structured-output", "tools", "server", "python", "embeddings"]
-QUICK += ["batch"]
 SLOW = [page for page in PAGES if page not in [*QUICK, *RUN_ELSEWHERE]]
 
 # What is done with each file in `examples`.
@@ -82,6 +94,19 @@ def test_the_readmes_first_screen_gets_an_answer(reader):
     serve, ask = runnable(examples_of("README", before="## What it does"))
     reader.follow(serve)
     reader.follow(Example(ask.place, "sh", ask.text, '{…"role":"assistant","content":"…}'))
+
+
+def test_the_fields_that_the_pages_on_moving_call_refused_are_refused(reader):
+    reader.follow(examples_of("from-vllm")[0])
+    lists = [
+        re.search(r"(?s)are a 400:(.*?)\.\s", text_of("from-vllm"))[1],
+        " ".join(first_cells(section_of("from-llama-cpp", "Requests"))),
+        re.search(r"- (.*) are a 400", text_of("from-ollama"))[1],
+    ]
+    for listed in lists:
+        names = re.findall(r"`(\w+)`", listed)
+        assert [reader.server.refusal(CHAT, **{name: 2})["param"] for name in names] == names != []
+    assert reader.server.answer(CHAT, max_tokens=-1, stop=" ")["choices"][0]["stop_reason"] == " "
 
 
 @pytest.mark.parametrize(

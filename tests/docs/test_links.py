@@ -23,6 +23,16 @@ def test_the_tests_and_benchmarks_that_a_page_names_exist(page):
     assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
+@pytest.mark.parametrize("page", ["architecture", "development", "extending", "gguf"])
+def test_the_modules_that_a_page_names_exist(page):
+    files = [
+        str(file) for top in ("src", "tests", "benchmarks") for file in ROOT.glob(f"{top}/**/*.py")
+    ]
+    names = set(re.findall(r"`([\w/]+\.py)`", text_of(page)))
+    names -= {"src/stretto/models/seed_oss.py"}  # the reader writes it
+    assert [name for name in names if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
 def test_the_readmes_table_lists_every_page_once():
     pages = [f"docs/{path.name}" for path in ROOT.glob("docs/*.md")]
     table = "\n".join(re.findall(r"(?m)^\|.*", section_of("README", "Docs")))
