@@ -1,14 +1,17 @@
 """What the engine is given is complete and safe."""
 
 import dataclasses
+import json
+import shutil
 
 import numpy as np
 import pytest
 
-from stretto import RequestError, SamplingParams
+from stretto import LLM, RequestError, SamplingParams
 from stretto.front.intake import Intake
 from stretto.front.prompts import ChatPrompt, read_prompt
 from stretto.loading.folder import GenerationDefaults
+from tests.support.models import random_tokens, reference_model
 
 
 def accept(intake, prompt="Hello", **params):
@@ -55,6 +58,37 @@ def test_a_request_that_leaves_no_token_to_choose_is_refused(intake, codec):
     assert accept(intake, **params).bad_word_ids
     with pytest.raises(RequestError, match="Allow another token"):
         accept(intake, **params, min_tokens=1)
+
+
+def test_suppressed_tokens_in_the_vocabulary_join_the_bad_words(intake, codec):
+    assert accept(intake).bad_word_ids == []
+    defaults = GenerationDefaults(suppressed_ids=(-1, 7, intake.info.vocab_size))
+    strict = Intake(dataclasses.replace(codec, defaults=defaults), intake.info)
+    asked = accept(intake, bad_words=["."]).bad_word_ids
+    assert accept(strict, bad_words=["."]).bad_word_ids == [*asked, [7]]
+    assert accept(strict).bad_word_ids == [[7]]
+    with pytest.raises(RequestError, match="suppress_tokens"):
+        accept(strict, allowed_token_ids=[7])
+
+
+def test_tokens_are_suppressed_as_transformers_does(small_model, smollm, tmp_path):
+    import torch
+
+    folder, prompt = shutil.copytree(small_model(), tmp_path / "model"), random_tokens(9)
+    shutil.copy(smollm / "tokenizer.json", folder)
+
+    def theirs(**generation):
+        (folder / "generation_config.json").write_text(json.dumps(generation))
+        model = reference_model(folder)
+        ids = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=12)
+        return ids[0, len(prompt) :].tolist()
+
+    favourites = theirs()
+    expected = theirs(suppress_tokens=[*favourites, 10**6])
+    assert set(expected).isdisjoint(favourites)
+    params = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
+    (output,) = LLM(folder, threads=1).generate({"prompt_token_ids": prompt}, params)
+    assert list(output.outputs[0].token_ids) == expected
 
 
 @pytest.fixture

@@ -50,7 +50,10 @@ def test_every_end_token_that_is_named_counts(defaults):
     assert defaults(config, {"eos_token_id": [2, 7, -1]}).end_token_ids == {0, 2, 5, 7}
 
 
-@pytest.mark.parametrize(("name", "value"), [("top_p", 7), ("eos_token_id", "</s>")])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("top_p", 7), ("eos_token_id", "</s>"), ("suppress_tokens", 3), ("suppress_tokens", ["a"])],
+)
 def test_a_bad_default_is_blamed_on_the_file_and_not_on_a_request(defaults, name, value):
     with pytest.raises(ModelError, match=rf"generation_config\.json, {name}"):
         defaults({}, {name: value})

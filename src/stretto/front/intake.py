@@ -45,6 +45,7 @@ class Intake:
         self.info = info
         self.adapters = AdapterChecker(info.adaptable, lora or {})
         self._processors = processors
+        self._suppressed = [[t] for t in codec.defaults.suppressed_ids if 0 <= t < info.vocab_size]
 
     def open(
         self,
@@ -85,7 +86,7 @@ class Intake:
         self._check_vocabulary("allowed_token_ids", params.allowed_token_ids)
         self._check_vocabulary("stop_token_ids", params.stop_token_ids)
         params = self._resolve(params, room)
-        bad_word_ids = self.codec.tokenizer.bad_word_ids(params.bad_words or [])
+        bad_word_ids = self.codec.tokenizer.bad_word_ids(params.bad_words or []) + self._suppressed
         _check_a_token_is_left(params, bad_word_ids)
         self._ask_processors(params)
         layout, grammar = guide_answer(encoded.layout, params)
@@ -211,7 +212,8 @@ def _check_a_token_is_left(params: SamplingParams, bad_word_ids: list[list[int]]
     if params.allowed_token_ids and banned.issuperset(params.allowed_token_ids):
         raise RequestError(
             f"allowed_token_ids is {params.allowed_token_ids!r:.80}, but each of them is a bad "
-            "word, or a stop token that min_tokens forbids. Allow another token.",
+            "word, one of the model's suppress_tokens, or a stop token that min_tokens forbids. "
+            "Allow another token.",
             "allowed_token_ids",
         )
 

@@ -22,6 +22,7 @@ class GenerationDefaults:
     min_p: float | None = None
     repetition_penalty: float | None = None
     end_token_ids: frozenset[int] = frozenset()
+    suppressed_ids: tuple[int, ...] = ()  # never generated, whatever a request says
 
 
 def decode_text(data: bytes, errors: str = "strict") -> str:
@@ -69,7 +70,7 @@ def is_in_folder(name: Any) -> bool:
 
 
 def read_generation_defaults(folder: Path) -> GenerationDefaults:
-    """Reads the sampling defaults, and every end token that either config names.
+    """Reads the sampling defaults, the suppressed tokens, and both configs' end tokens.
 
     As in vLLM, `do_sample` is ignored, and config.json stands in for a missing generation config.
     """
@@ -84,7 +85,7 @@ def read_generation_defaults(folder: Path) -> GenerationDefaults:
 
 
 def checked_defaults(values: dict[str, Any], path: Path) -> GenerationDefaults:
-    """The sampling fields among `values`, which came from `path`."""
+    """The sampling fields and suppressed tokens among `values`, which came from `path`."""
     fields: dict[str, Any] = {name: values.get(name) for name in _SAMPLING_FIELDS}
     if isinstance(fields["top_k"], float) and fields["top_k"].is_integer():
         fields["top_k"] = int(fields["top_k"])
@@ -92,7 +93,19 @@ def checked_defaults(values: dict[str, Any], path: Path) -> GenerationDefaults:
         checked = SamplingParams(**fields)
     except RequestError as error:
         raise ModelError(f"In {path}, {error} Correct it or remove it.") from error
-    return GenerationDefaults(**{name: getattr(checked, name) for name in _SAMPLING_FIELDS})
+    fields = {name: getattr(checked, name) for name in _SAMPLING_FIELDS}
+    return GenerationDefaults(**fields, suppressed_ids=_suppressed_ids(values, path))
+
+
+def _suppressed_ids(values: dict[str, Any], path: Path) -> tuple[int, ...]:
+    ids = values.get("suppress_tokens")
+    if ids is None:
+        return ()
+    if not isinstance(ids, list) or not all(type(token_id) is int for token_id in ids):
+        raise ModelError(
+            f"In {path}, suppress_tokens is {ids!r:.80}: make it a list of token ids, or remove it."
+        )
+    return tuple(sorted(set(ids)))
 
 
 def _end_token_ids(config: dict[str, Any], path: Path) -> frozenset[int]:

@@ -38,6 +38,12 @@ def test_sampling_defaults_come_from_the_file(llama, tmp_path):
         open_source(llama.write(tmp_path / "c.gguf")).generation_defaults()
 
 
+def test_every_suppressed_token_comes_from_the_file(llama, tmp_path):
+    llama.metadata["tokenizer.ggml.suppress_tokens"] = list(range(200))
+    defaults = open_source(llama.write(tmp_path / "m.gguf")).generation_defaults()
+    assert defaults.suppressed_ids == tuple(range(200))
+
+
 @pytest.mark.parametrize("layout", [{}, {"small_first_shard": True}])
 def test_any_part_or_its_folder_names_a_split_model(llama, tmp_path, layout):
     whole = llama.write(tmp_path / "whole.gguf")

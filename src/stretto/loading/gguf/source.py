@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from stretto.errors import ModelError
 from stretto.loading.checkpoint import Checkpoint
 from stretto.loading.folder import GenerationDefaults, checked_defaults
@@ -54,6 +56,8 @@ class GGUFSource:
         fields = {
             k: self._file.value(f"general.sampling.{key}") for k, key in _SAMPLING_KEYS.items()
         }
+        ids = self._file.metadata.get("tokenizer.ggml.suppress_tokens")  # `value` would cut it
+        fields["suppress_tokens"] = ids.tolist() if isinstance(ids, np.ndarray) else ids
         return checked_defaults(fields, self._file.path)
 
     def vocabulary(self) -> Mapping[str, Any]:
