@@ -2,11 +2,11 @@
 
 import asyncio
 import logging
-import time
 from collections import Counter, deque
 from collections.abc import Collection
 from typing import NamedTuple, Protocol
 
+from stretto.cluster.hearsay import Hearsay
 from stretto.cluster.link import Link
 from stretto.cluster.routing import Router, Trail
 from stretto.cluster.wire import Directory, Reports
@@ -18,7 +18,6 @@ logger = logging.getLogger("stretto")
 _RELINK_S = 1
 _COUNT_S = 1.5
 _MOST_UNTOLD = 4096
-HEARSAY_S = 5  # for which another front's loads are believed
 
 
 class News(NamedTuple):
@@ -50,7 +49,7 @@ class Pool:
         self._members: set[str] = set()
         self._links: dict[str, Link] = {}
         self._untold: deque[tuple[str, list[bytes]]] = deque(maxlen=_MOST_UNTOLD)
-        self._heard: dict[str, tuple[float, dict[str, int]]] = {}  # by front: when, and its loads
+        self._loads_elsewhere = Hearsay[dict[str, int]]()
         self._mending: set[asyncio.Task[None]] = set()
         self._is_closed = False
 
@@ -85,7 +84,7 @@ class Pool:
         return News(routed, loads)
 
     def hear(self, front: str, news: News) -> None:
-        self._heard[front] = time.monotonic(), news.loads
+        self._loads_elsewhere.hear(front, news.loads)
         for replica, marks in news.routed:
             if replica in self._members:
                 self._router.record(replica, marks)
@@ -160,9 +159,8 @@ class Pool:
             table.pop(link.replica, None)
 
     def _others_loads(self) -> Counter[str]:
-        oldest_s, total = time.monotonic() - HEARSAY_S, Counter[str]()
-        self._heard = {front: each for front, each in self._heard.items() if each[0] > oldest_s}
-        for _, loads in self._heard.values():
+        total = Counter[str]()
+        for loads in self._loads_elsewhere.recent():
             total.update(loads)
         return total
 

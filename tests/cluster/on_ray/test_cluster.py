@@ -47,11 +47,9 @@ def run(program, *words):
 def nodes():
     """The raylet of each. The second has the resource `loud`."""
     with tempfile.TemporaryDirectory(dir="/tmp") as home, pytest.MonkeyPatch.context() as patch:
-        soon = {"RAY_SERVE_REPLICA_AUTOSCALING_METRIC_PUSH_INTERVAL_S": "0.5"}
-        soon["RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING"] = "0"  # so one proxy reaches all fronts
-        for name, value in (
-            quiet_environment(Path(home)) | soon | {"PYTHONPATH": str(ROOT), "RAY_TMPDIR": home}
-        ).items():
+        own = {"PYTHONPATH": str(ROOT), "RAY_TMPDIR": home}
+        own["RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING"] = "0"  # so one proxy reaches all fronts
+        for name, value in (quiet_environment(Path(home)) | own).items():
             patch.setenv(name, value)
         command = [sys.executable, Path(__file__).with_name("two_nodes.py")]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as cluster:
@@ -100,6 +98,10 @@ def is_running():
     return "status: RUNNING" in status
 
 
+def has_serve():
+    return "ServeController" in run("ray", "list", "actors", "--filter", "state=ALIVE")
+
+
 def stored_objects():
     return int(
         re.search(
@@ -126,6 +128,18 @@ def test_the_command_joins_and_its_transfers_leave_nothing_in_the_store(nodes, w
         server.process.terminate()
         assert server.process.wait(60) == 0
     wait_for(lambda: not any(map(workers_under, nodes)))
+
+
+def test_the_start_after_a_kill_leaves_no_serve_without_proxies_behind(nodes, writer):
+    flags = ["--replicas", "1", "--ray-address", ADDRESS, "--port", "8123"]
+    with serving(writer(), *SMALL, *flags) as killed:
+        expected = killed.answer(CHAT, seed=1)["choices"]
+    assert has_serve()
+    with serving(writer(), *SMALL, *flags) as server:
+        assert server.answer(CHAT, seed=1)["choices"] == expected
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+    assert not has_serve()
 
 
 def test_a_pipelines_stages_have_their_own_replicas_and_resources(nodes, writer, tmp_path):
@@ -181,10 +195,11 @@ def two_fronts(nodes, writer):
 def held_open(server, count, gap_s=0):
     """Streams that are paused, and the replies that turned others away."""
     body = {"model": MODEL, "prompt": "a", "max_tokens": 400, "ignore_eos": True, "stream": True}
+    body["extra_args"] = {"delay_s": max(0.1 / count, 0.02)}  # or one alone ends, on a busy machine
     with ExitStack() as stack:
         replies = []
         for number in range(count):
-            own = body | {"request_id": str(number), "extra_args": {"delay_s": 0.02}}
+            own = body | {"request_id": str(number)}
             replies.append(stack.enter_context(server.http.stream("POST", COMPLETIONS, json=own)))
             server.http.post(f"/v1/requests/cmpl-{number}/pause")
             time.sleep(gap_s)

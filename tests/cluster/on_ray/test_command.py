@@ -72,6 +72,14 @@ def test_a_replica_is_killed_under_16_streams_and_then_the_other(writer):
         assert has_exited(first) and has_exited(second)
 
 
+def test_it_runs_on_a_ray_that_is_tuned_for_throughput(writer, monkeypatch):
+    with serving(writer(), *SMALL) as single:
+        expected = read_all(single, streams(4))
+    monkeypatch.setenv("RAY_SERVE_THROUGHPUT_OPTIMIZED", "1")
+    with serving(writer(), *SMALL, "--replicas", "1") as server:
+        assert read_all(server, streams(4)) == expected
+
+
 def test_a_chats_turns_find_their_prefix(writer):
     with serving(writer(), *SMALL, "--replicas", "2") as server:
         wait_for(lambda: total(server, "replicas") == 2)

@@ -35,9 +35,9 @@ def fleet_on_ray(lineup: Lineup, scale: Scale, address: str | None, port: int) -
         # So a command that was killed leaves nothing that its next start does not replace.
         names = {g.name: f"stretto-{socket.gethostname()}-{port}-{g.name}" for g in layout.groups}
         layout = stack.enter_context(open_ray(layout, address))
-        is_ours = _start_serve()
+        _start_serve()
         if address is not None:
-            stack.callback(_delete, set(names.values()), is_ours)
+            stack.callback(_delete, set(names.values()))
         handles = _deploy(layout, names)
         deployed = zip(layout.groups, handles, strict=True)
         fleet = connector.connect({g.name: ServeDirectory(h, g.version) for g, h in deployed})
@@ -63,16 +63,13 @@ def _watch(dispatcher: Dispatcher, has_ended: threading.Event) -> None:
             dispatcher.give_up("Ray has died on this machine. Start Stretto again.")
 
 
-def _start_serve() -> bool:
-    """False if others use it already. This process takes the requests, so it needs no proxies."""
+def _start_serve() -> None:
+    """One that is running stays as it is. This process takes the requests, so needs no proxies."""
     from ray import serve
 
     if not logger.isEnabledFor(logging.DEBUG):
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
-    status = serve.status()
-    if is_ours := not (status.applications or status.proxies):
-        serve.start(proxy_location="Disabled")
-    return is_ours
+    serve.start(proxy_location="Disabled")
 
 
 def _deploy(layout: Layout, names: Mapping[str, str]) -> list[Any]:
@@ -96,10 +93,11 @@ def _deploy(layout: Layout, names: Mapping[str, str]) -> list[Any]:
         raise own_error(said) or EngineError(f"{error}\n{said}") from error
 
 
-def _delete(names: set[str], serve_is_ours: bool) -> None:
+def _delete(names: set[str]) -> None:
     from ray import serve
 
-    if serve_is_ours and serve.status().applications.keys() <= names:
+    status = serve.status()
+    if not status.proxies and status.applications.keys() <= names:
         serve.shutdown()  # or whoever deploys next would find it without proxies
     else:
         for name in names:

@@ -42,6 +42,8 @@ class ServeDirectory:
     def __init__(self, handle: Any, version: str) -> None:
         self._version = version
         self.name: str = handle.deployment_name
+        # A cluster that is tuned for throughput would route on the caller's loop, if it has one.
+        handle._init(_run_router_in_separate_loop=True)
         # Only Ray's own transport counts the references to objects that a message holds.
         self._handle = handle.options(method_name="answer", _by_reference=True)
         self._key = handle.app_name, self.name

@@ -6,10 +6,12 @@ import time
 from typing import Any, cast
 
 from ray import serve
+from ray.serve.exceptions import DeploymentUnavailableError
 
 from stretto.cluster.dispatcher import Dispatcher
+from stretto.cluster.hearsay import Hearsay
 from stretto.cluster.on_ray.directory import apart
-from stretto.cluster.pool import HEARSAY_S, News
+from stretto.cluster.pool import News
 from stretto.errors import EngineError
 from stretto.server.core.fronts import Fronts, Question, T
 from stretto.server.core.service import Service
@@ -28,26 +30,25 @@ class ServeFronts(Fronts):
         self.name = context.replica_tag
         self._dispatcher = dispatcher
         self._handle = serve.get_deployment_handle(context.deployment, context.app_name)
-        self._heard: dict[str, tuple[float, int]] = {}  # by front: when, and its open requests
+        self._open_elsewhere = Hearsay[int]()
+        # Only a first guess: Serve does not tell a replica when that number changes.
+        self._others: int = context.world_size - 1
 
     @property
     def open_elsewhere(self) -> int:
-        oldest_s = time.monotonic() - HEARSAY_S
-        self._heard = {front: each for front, each in self._heard.items() if each[0] > oldest_s}
-        return sum(count for _, count in self._heard.values())
+        return sum(self._open_elsewhere.recent())
 
     def hear(self, front: str, open_there: int, news: dict[str, News]) -> None:
-        self._heard[front] = time.monotonic(), open_there
+        self._open_elsewhere.hear(front, open_there)
         self._dispatcher.hear(front, news)
 
     async def ask_others(
         self, question: Question[..., T], *arguments: Any, needs_all: bool = False
     ) -> list[T]:
-        if not _count_others():
-            return []
         try:
-            asked = apart(self._handle.broadcast, "answer", self.name, question, arguments)
-            replies = await asked.results_async(timeout_s=_ANSWER_S, return_exceptions=True)
+            replies = await self._broadcast(question, arguments)
+        except DeploymentUnavailableError:
+            return []  # this one is stopping, and none has taken its place yet
         except Exception as error:
             replies = [error]
         for failure in (each for each in replies if isinstance(each, BaseException)):
@@ -60,7 +61,7 @@ class ServeFronts(Fronts):
         told: tuple[int, list[dict[str, int]]] = (0, [])
         told_at_s = 0.0
         while True:
-            await asyncio.sleep(min(_TELL_S * _count_others(), _REPEAT_S) or _REPEAT_S)
+            await asyncio.sleep(min(_TELL_S * self._others, _REPEAT_S) or _REPEAT_S)
             news = self._dispatcher.tell()
             load = len(traffic), [each.loads for each in news.values() if each.loads]
             is_due = any(load) and time.monotonic() - told_at_s > _REPEAT_S
@@ -68,10 +69,14 @@ class ServeFronts(Fronts):
                 told, told_at_s = load, time.monotonic()
                 await self.ask_others(hear, self.name, len(traffic), news)
 
+    async def _broadcast(self, question: Question[..., Any], arguments: Any) -> list[Any]:
+        """Each has its own time. With Serve's one for all, a hung front would lose every reply."""
+        asked = apart(self._handle.broadcast, "answer", self.name, question, arguments)
+        calls = await asyncio.wait_for(asked._fetch_replica_results_async(), _ANSWER_S)
+        self._others = len(calls) - 1
+        replies = (asyncio.wait_for(call.get_async(), _ANSWER_S) for call in calls)
+        return await asyncio.gather(*replies, return_exceptions=True)
+
 
 async def hear(service: Service, front: str, open_there: int, news: dict[str, News]) -> None:
     cast(ServeFronts, service.fronts).hear(front, open_there, news)
-
-
-def _count_others() -> int:
-    return max(int(serve.get_replica_context().world_size) - 1, 0)

@@ -9,7 +9,8 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 
 from stretto.cluster.layout import Group
-from stretto.cluster.on_ray.hooks import QUEUE_LENGTH, ByName, by_queue_length
+from stretto.cluster.on_ray.autoscaling import QUEUE_LENGTH, autoscaling_config
+from stretto.cluster.on_ray.router import ByName
 from stretto.cluster.recipe import Whereabouts
 from stretto.cluster.relay import Relay
 from stretto.cluster.sessions import Logbook
@@ -17,7 +18,6 @@ from stretto.errors import ConfigError
 from stretto.startup import find_any_model
 
 _MOST_CALLS = 10_000  # each front has up to three open
-_TARGET_QUEUE_LENGTH = 16
 
 
 class ObjectStore:
@@ -66,11 +66,7 @@ def bind_group(group: Group, whereabouts: Whereabouts) -> Any:
     actor: dict[str, Any] = {names[key]: custom.pop(key) for key in names.keys() & custom.keys()}
     size: dict[str, Any] = {"num_replicas": group.replicas}
     if group.autoscaling:
-        usual = {
-            "target_ongoing_requests": _TARGET_QUEUE_LENGTH,
-            "policy": {"policy_function": by_queue_length},
-        }
-        size = {"autoscaling_config": usual | dict(group.autoscaling)}
+        size = {"autoscaling_config": autoscaling_config(group.autoscaling)}
     try:
         deployment = serve.deployment(
             Replica,

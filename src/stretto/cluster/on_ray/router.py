@@ -1,12 +1,10 @@
-"""The two things that Serve lets an application decide for it. It copies this module by value."""
+"""Takes the choice of a replica away from Serve, which copies this module by value."""
 
 from typing import Any
 
 from ray.serve.request_router import RequestRouter
 
 from stretto.cluster.on_ray import directory
-
-QUEUE_LENGTH = "queue_length"
 
 
 class ByName(RequestRouter):  # type: ignore[misc]
@@ -16,8 +14,9 @@ class ByName(RequestRouter):  # type: ignore[misc]
         self._key = self._deployment_id.app_name, self._deployment_id.name
 
     @property
-    def supports_rejection_protocol(self) -> bool:
-        return False  # no replica is ever full, and asking would double each call
+    def max_num_routing_tasks(self) -> int:
+        """One for each waiting call. With Serve's few, those to a lost replica hold up the rest."""
+        return len(self._pending_requests_by_id)
 
     async def choose_replicas(
         self, candidate_replicas: list[Any], pending_request: Any = None
@@ -36,11 +35,3 @@ class ByName(RequestRouter):  # type: ignore[misc]
 
     def _publish(self) -> None:
         directory.publish(self._key, [each.unique_id for each in self.curr_replicas])
-
-
-def by_queue_length(context: Any) -> tuple[float, dict[str, Any]]:
-    """Serve's own count is of calls, and a front has about one open whatever it has sent."""
-    lengths = (context.aggregated_metrics or {}).get(QUEUE_LENGTH)
-    if not lengths:
-        return context.target_num_replicas, {}
-    return sum(lengths.values()) / context.config.target_ongoing_requests, {}
