@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stretto.cli.flags import MODEL_HELP, RayAddress, Replicas, engine_command
+from stretto.cli.terminal import note
 from stretto.config import EngineConfig
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ def batch(
     with open_job(recipe.lineup(), source, output) as job:
         ledger = job.ledger
         if 0 < ledger.done < ledger.total:
-            _say(f"Going on from {_tally(ledger)}.")
+            note(f"Going on from {_tally(ledger)}.")
         try:
             if ledger.done < ledger.total and (replicas or ray_address is not None):
                 from stretto.cluster.on_ray.batch import run_job_on_ray
@@ -65,9 +66,9 @@ def batch(
             elif ledger.done < ledger.total:
                 _answer(job)
         except KeyboardInterrupt:
-            _say(f"Stopped at {_tally(ledger)}. Run the command again to go on.")
+            note(f"Stopped at {_tally(ledger)}. Run the command again to go on.")
             raise typer.Exit(_INTERRUPTED) from None
-    _say(f"Done: {_tally(ledger)}. The results are in {output}.")
+    note(f"Done: {_tally(ledger)}. The results are in {output}.")
 
 
 def _answer(job: "Job") -> None:
@@ -109,7 +110,7 @@ def _bar(ledger: "Ledger") -> Iterator[Callable[[], None]]:
 
 @contextmanager
 def _log(ledger: "Ledger") -> Iterator[Callable[[], None]]:
-    yield _at_most_every(_LOG_S, lambda: _say(f"{_tally(ledger)}."), time.monotonic())
+    yield _at_most_every(_LOG_S, lambda: note(f"{_tally(ledger)}."), time.monotonic())
 
 
 def _at_most_every(gap_s: float, act: Callable[[], None], last_s: float) -> Callable[[], None]:
@@ -125,7 +126,3 @@ def _at_most_every(gap_s: float, act: Callable[[], None], last_s: float) -> Call
 def _tally(ledger: "Ledger") -> str:
     failed = f", {ledger.failed:,} with an error" if ledger.failed else ""
     return f"{ledger.done:,} of {ledger.total:,} lines{failed}"
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)

@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+from stretto.cli.flags import only_adapter
 from stretto.cli.products import Products
 from stretto.cli.terminal import show
 from stretto.config import EngineConfig
@@ -46,6 +47,7 @@ def run_once(
         config.refuse_one_models_settings()
         spec = read_file(Path(config.model), config)
     else:
+        only_adapter(config)
         spec = single_stage(config)
     with closing(Session(spec, config)) as session:
         graph = session.graph

@@ -1,13 +1,13 @@
 """`stretto list`."""
 
 import logging
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from stretto.cli.flags import Verbose, log_to_stderr
+from stretto.cli.terminal import note
 from stretto.config import format_bytes
 from stretto.errors import ConfigError
 
@@ -28,13 +28,13 @@ def list_models(
     if rows:
         _print_table([("NAME", "KIND", "SIZE"), *rows])
     else:
-        print(NOTHING_ON_DISK, file=sys.stderr)
+        note(NOTHING_ON_DISK)
     if verbose:
         for name, reason in stock.refused.items():
-            print(f"{name} cannot be served. {reason}", file=sys.stderr)
+            note(f"{name} cannot be served. {reason}")
     elif stock.refused:
         count = len(stock.refused)
-        print(f"Left out: {count} that cannot be served. --verbose says why.", file=sys.stderr)
+        note(f"Left out: {count} that cannot be served. --verbose says why.")
 
 
 def _folder(given: str) -> Path:

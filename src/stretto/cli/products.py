@@ -1,6 +1,5 @@
 """Writes the sound, images and arrays that `stretto run` makes to files."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import count
@@ -9,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from stretto.cli.terminal import note
 from stretto.errors import ConfigError
 from stretto.media.sound_encoders import MEDIA_TYPES, encode_sound
 from stretto.outputs import OmniRequestOutput
@@ -57,17 +57,17 @@ class Products:
     def _write(self, output: OmniRequestOutput) -> None:
         kind, given = output.final_output_type, self._places.get(output.stage_id)
         suffix = next(suffix for suffix in _SUFFIXES if _SUFFIXES[suffix] == kind)
-        value = value_of(output, "image" if kind == "image" else kind)
+        value = value_of(output, kind)
         items = value if kind == "image" else [] if value is None else [value]
         if not items:
-            print(f"The stage {output.stage_id} made nothing to write.", file=sys.stderr)
+            note(f"The stage {output.stage_id} made nothing to write.")
         for index, item in enumerate(items):
             file = given if given and not index else _free(given or Path(f"output{suffix}"))
             try:
                 _save(kind, item, file)
             except OSError as error:
                 raise ConfigError(f"{file} cannot be written ({error.strerror}).") from error
-            print(f"Wrote {file}", file=sys.stderr)
+            note(f"Wrote {file}")
 
 
 def _save(kind: str, item: Any, file: Path) -> None:

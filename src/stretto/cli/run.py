@@ -2,27 +2,17 @@
 
 import logging
 import sys
-from collections.abc import Callable
-from contextlib import closing, suppress
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from stretto.cli.attachments import Attachment, attach, read_typed_path
-from stretto.cli.flags import MODEL_HELP, engine_command, only_adapter
-from stretto.cli.terminal import show
+from stretto.cli.chat import converse
+from stretto.cli.flags import MODEL_HELP, engine_command
 from stretto.config import EngineConfig
-from stretto.errors import ConfigError, EngineError, RequestError
-from stretto.front.prompts import ChatPrompt, Message, RawPrompt
+from stretto.errors import ConfigError
 from stretto.params import SamplingParams
 from stretto.text.files import decode_file
-
-if TYPE_CHECKING:
-    from stretto.front.local_engine import LocalEngine
-
-logger = logging.getLogger("stretto")
 
 
 @engine_command(log_level=logging.WARNING)
@@ -122,26 +112,7 @@ def run(
             "There is nothing to answer. Give a PROMPT, pipe one in, or run this in a terminal "
             "to chat. For an image model, give --output FILE.png."
         )
-    adapter = only_adapter(config)
-    read_image = partial(attach, config, detail)
-    images = [read_image(name) for name in image or ()]
-
-    from stretto.front.local_engine import LocalEngine
-    from stretto.front.tasks import require_task
-
-    engine = LocalEngine.load(config)
-    require_task(engine.intake.info, "generate")
-    if images and engine.intake.codec.vision is None:
-        engine.intake.codec.refuse_images("--image")
-    answer = partial(_answer, engine, params, adapter)
-    raw = raw or (system is None and engine.intake.codec.template.is_absent)
-    history: list[Message] = [] if system is None else [{"role": "system", "content": system}]
-    if prompt is None:
-        _chat(answer, history, raw, images, read_image)
-    elif raw:
-        answer(RawPrompt(prompt, images=images))
-    else:
-        answer(ChatPrompt([*history, _question(prompt, images)]))
+    converse(config, prompt, params, system=system, raw=raw, image_names=image or (), detail=detail)
 
 
 def _is_voice(model: str) -> bool:
@@ -150,95 +121,6 @@ def _is_voice(model: str) -> bool:
     return is_voice(model)
 
 
-def _question(text: str, images: list[Attachment]) -> Message:
-    return {"role": "user", "content": [*images, text]}
-
-
 def _read_standard_input() -> str:
     data = sys.stdin.buffer.read() if sys.stdin else b""
     return decode_file(data, errors="replace").removesuffix("\n")
-
-
-def _chat(
-    answer: Callable[[RawPrompt | ChatPrompt], str],
-    opening: list[Message],
-    raw: bool,
-    first_images: list[Attachment],
-    read_image: Callable[[str], Attachment],
-) -> None:
-    with suppress(ImportError):
-        import readline  # noqa: F401  (importing it gives `input` line editing and a history)
-
-    if raw:
-        _note("This model has no chat template, so each line is a prompt by itself.")
-    _note(
-        "Ctrl-C stops an answer, /image FILE shows an image, /clear starts afresh, Ctrl-D leaves."
-    )
-    history, images = opening, first_images  # the images wait for the next question
-    while (line := _ask()) is not None:
-        command, _, argument = line.strip().partition(" ")
-        if line.strip() == "/clear":
-            history, images = opening, first_images
-        elif command == "/image":
-            try:
-                images = [*images, read_image(read_typed_path(argument))]
-            except RequestError as error:
-                _note(str(error))
-        elif command:
-            turn = [*history, _question(line, images)]
-            try:
-                reply = answer(RawPrompt(line, images=images) if raw else ChatPrompt(turn))
-            except KeyboardInterrupt:
-                _note("Stopped. That turn is left out of the chat.")
-            except RequestError as error:
-                if error.code != "context_length_exceeded" and not images:
-                    raise
-                _note(f"{error} That turn is left out of the chat. /clear starts afresh.")
-                images = []
-            else:
-                history, images = [*turn, {"role": "assistant", "content": reply}], []
-
-
-def _ask() -> str | None:
-    try:
-        if sys.stdout.isatty():
-            return input("> ")
-        print("> ", end="", file=sys.stderr, flush=True)  # a file gets only the answers
-        return input()
-    except (EOFError, KeyboardInterrupt):
-        _note("")
-        return None
-
-
-def _answer(
-    engine: "LocalEngine",
-    params: SamplingParams,
-    adapter: str | None,
-    prompt: RawPrompt | ChatPrompt,
-) -> str:
-    request = engine.intake.open(
-        "run", prompt, params, adapter=engine.intake.adapters.find(adapter)
-    )
-    is_thinking = False
-    try:
-        with closing(engine.steps([request])) as steps:
-            for _ in steps:
-                for piece in request.take():
-                    if piece.reasoning:  # a file gets only the answer
-                        show(piece.reasoning, sys.stderr)
-                    if is_thinking and piece.text:
-                        _note("\n")
-                    is_thinking = not piece.text and (is_thinking or bool(piece.reasoning))
-                    show(piece.text)
-    finally:
-        show("\n")
-    if request.record.error is not None:
-        raise EngineError(request.record.error)
-    (choice,) = request.record.choices
-    if choice.finish_reason == "length" and len(choice.token_ids) != params.max_tokens:
-        logger.warning("The answer was cut short, because the model's context is full.")
-    return choice.text
-
-
-def _note(text: str) -> None:
-    print(text, file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Prints a model's text, which must never be able to give a terminal orders."""
+"""Prints for the user. A model's text must never be able to give a terminal orders."""
 
 import sys
 from typing import TextIO
@@ -13,3 +13,8 @@ def show(text: str, file: TextIO | None = None) -> None:
     encoding = file.encoding or "utf-8"
     file.write(text.translate(_CONTROLS).encode(encoding, "replace").decode(encoding))
     file.flush()
+
+
+def note(text: str) -> None:
+    """A line of Stretto's own, which stays out of a file that the answers go to."""
+    print(text, file=sys.stderr, flush=True)
