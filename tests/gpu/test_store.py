@@ -22,7 +22,8 @@ def test_under_any_history_blocks_keep_their_contents_and_waste_less_than_a_slab
             contents[block] = contents[source]
         else:
             store.memory(block)[:] = contents[block] = turn % 256
-        assert store.taken_bytes <= (len(contents) + 5) * store.block_bytes
+        taken_bytes = sum(slab.nbytes for slab in store._slabs)
+        assert taken_bytes <= (len(contents) + 5) * store.block_bytes
         assert {each: {*store.memory(each).tolist()} for each in contents} == {
             each: {value} for each, value in contents.items()
         }

@@ -42,10 +42,6 @@ class SlabStore:
     def scratch(self) -> int:
         return int(self._addresses[-1])
 
-    @property
-    def taken_bytes(self) -> int:
-        return sum(slab.nbytes for slab in self._slabs)
-
     def addresses(self, blocks: NDArray[np.int64]) -> NDArray[np.int64]:
         """They hold until the next `discard`."""
         if len(blocks) and not 0 <= blocks.min() <= blocks.max() < self.capacity:
