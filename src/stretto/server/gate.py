@@ -1,5 +1,6 @@
 """What every request passes on its way in and out."""
 
+import asyncio
 from collections.abc import Awaitable
 
 from starlette.requests import Request
@@ -48,6 +49,9 @@ class Gate:
                 self._service.guard.check_source(exchange.request.headers)
                 await self._app(scope, receive_and_note, send_and_note)
                 await exchange.until_read()  # a reply that waits in memory keeps its place
+            except asyncio.CancelledError:  # which is how Ray Serve says that the client has gone
+                exchange.is_abandoned |= not is_sent
+                raise
             except Exception as error:
                 if exchange.status_code is not None:
                     note_error(scope, as_http(error))

@@ -222,6 +222,18 @@ class TestTwoFronts:
         assert sum(s.value > 0 for s in samples(two_fronts, "generated_tokens_total")) == 2
         assert total(two_fronts, "cache_limit_bytes") == 2 * 32 * 2**20
 
+    def test_a_request_that_the_proxy_gives_up_has_hung_up_and_not_failed(self, two_fronts):
+        body = {"model": MODEL, "prompt": "a", "max_tokens": 400, "ignore_eos": True}
+        body |= {"extra_args": {"delay_s": 0.05}}
+        before = total(two_fronts, "http_requests_total", outcome="hung_up")
+        hurried = {"x-request-timeout-seconds": "1"}
+        assert two_fronts.http.post(COMPLETIONS, json=body, headers=hurried).status_code == 408
+        with pytest.raises(httpx.ReadTimeout):
+            two_fronts.http.post(COMPLETIONS, json=body, timeout=1)
+        wait_for(lambda: total(two_fronts, "replica_sequences") == 0)
+        wait_for(lambda: total(two_fronts, "http_requests_total", outcome="hung_up") == before + 2)
+        assert total(two_fronts, "http_requests_total", outcome="failed") == 0
+
     def test_a_request_is_controlled_through_either_but_only_with_its_key(self, two_fronts):
         with (
             held_open(two_fronts, 1) as (reply,),

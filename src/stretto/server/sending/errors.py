@@ -77,9 +77,15 @@ def cancelled() -> RequestError:
     return RequestError("The request was cancelled.", code="request_cancelled")
 
 
+def _own_path(scope: Scope) -> str:
+    """Without the prefix under which a cluster has mounted the server."""
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", ""))
+
+
 def _is_anthropics(scope: Scope) -> bool:
     """Both APIs have /v1/models, so there only the client's header tells them apart."""
-    path: str = scope["path"]
+    path = _own_path(scope)
     if path.startswith("/v1/models"):
         return any(name == b"anthropic-version" for name, _ in scope["headers"])
     return path.startswith("/v1/messages")
@@ -95,7 +101,7 @@ async def _answer(request: Request, error: Exception) -> Response:
 def _translate(request: Request, error: Exception) -> HTTPError:
     if not isinstance(error, HTTPException):
         return as_http(error)
-    path = request.scope["path"]
+    path = _own_path(request.scope)
     hint = "" if path.startswith("/v1/") else " OpenAI's routes are under /v1."
     return HTTPError(error.status_code, f"{error.detail}: {request.method} {path:.200}.{hint}")
 
