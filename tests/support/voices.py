@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from piper import PiperConfig, PiperVoice, SynthesisConfig
 
+from stretto.backends.native import _core
 from stretto.config import EngineConfig
 from stretto.loading.voice import read_settings, resolve_voice
 from stretto.stages.host import Host
@@ -38,8 +39,8 @@ def changed_voice(
     return path
 
 
-def open_stage(path: Path, threads: int = 2) -> SpeakStage:
-    config = EngineConfig(str(path), threads=threads)
+def open_stage(path: Path, threads: int = 2, **settings) -> SpeakStage:
+    config = EngineConfig(str(path), threads=threads, **settings)
     return SpeakStage(path, config, Host(config))
 
 
@@ -82,3 +83,11 @@ def piper_says(path: Path, sentence: str, speaker_id: int | None = None) -> np.n
 def assert_same_sound(ours: np.ndarray, theirs: np.ndarray) -> None:
     assert np.abs(theirs).max() > 0.05
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=2e-4)
+
+
+def quantise_on_any_processor(monkeypatch) -> None:
+    monkeypatch.setattr("stretto.stages.speak.graph.FAST_ISAS", _core.instruction_sets())
+
+
+def decibels(sound: np.ndarray, reference: np.ndarray) -> float:
+    return 20 * np.log10(np.linalg.norm(sound) / np.linalg.norm(reference))

@@ -1,11 +1,14 @@
 """A rewritten convolution gives what ONNX Runtime's own gives, at any length."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from stretto.backends.native import _core
 from stretto.stages.speak.layers import Constants, Layer, UnknownGraphError
+from stretto.stages.speak.quantised import ThreadDevice
 from stretto.stages.speak.runtime import open_session
 from stretto.stages.speak.section import Section, Value
 from stretto.stages.speak.winograd import Writer, convolve
@@ -98,6 +101,28 @@ def test_a_section_agrees_with_the_runtime_whole_or_in_tiles(isa, channels, size
         expected = _session(graph).run(None, {"x": x.T[None]})[0][0].T
         np.testing.assert_allclose(whole, expected, atol=1e-5)
         assert np.array_equal(section.run(x, cut, len(x)), whole[cut * stride :])
+
+
+@pytest.mark.parametrize("isa", _core.instruction_sets())
+@pytest.mark.parametrize("channels", [128, 139])
+def test_a_quantised_section_is_near_the_runtime_and_the_same_in_any_tile_or_thread(isa, channels):
+    graph = _decoder(
+        *(channels, 4, 2),
+        ("LeakyRelu", "up", "a"),
+        ("Conv", "a", "b", 7, 12, channels),
+        ("Add", "b up", "c"),
+        ("Div", "c three", "d"),
+        ("Conv", "d", "y", 1, 1, channels + 3),
+    )
+    nodes, device = list(graph.node), _core.Device(isa, 1)
+    section = Section(device, nodes, Constants(graph), Value(0), ThreadDevice(isa))
+    with ThreadPoolExecutor(1) as other:
+        for x in _signals(9):
+            cut = len(x) // 2
+            tile, whole = other.submit(section.run, x, cut, len(x)), section.run(x, 0, len(x))
+            expected = _session(graph).run(None, {"x": x.T[None]})[0][0].T
+            assert 1e-3 < np.linalg.norm(whole - expected) / np.linalg.norm(expected) < 0.02
+            assert np.array_equal(tile.result(), whole[cut * 2 :])
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from stretto.backends.native.device import choose_isa, open_device
 from stretto.stages.speak.layers import Constants, Layer, UnknownGraphError, require
+from stretto.stages.speak.quantised import FAST_ISAS, ThreadDevice
 from stretto.stages.speak.section import Section, Value
 from stretto.stages.speak.winograd import Writer, convolve
 
@@ -14,7 +15,7 @@ _OPSET = 13  # the oldest that has every op as it is written here
 _FEWEST_FLOW_TAPS = 5
 
 
-def cut_decoder(model: ModelProto) -> list[Section]:
+def cut_decoder(model: ModelProto, quantise: bool) -> list[Section]:
     """Leaves the encoder in `model`, or raises `UnknownGraphError` and leaves it as it was.
 
     The encoder ends at the first upsampling, which is past the last use of the speaker.
@@ -23,9 +24,13 @@ def cut_decoder(model: ModelProto) -> list[Section]:
     require(any(not o.domain and o.version >= _OPSET for o in model.opset_import), "an old opset")
     cuts = [node.input[0] for node in graph.node if node.op_type == "ConvTranspose"]
     require(cuts, "nothing is upsampled")
-    device, end, sections = open_device(choose_isa(), 1), Value(0), list[Section]()
+    isa = choose_isa()
+    quantise_on = ThreadDevice(isa) if quantise and isa in FAST_ISAS else None
+    device, end, sections = open_device(isa, 1), Value(0), list[Section]()
     for source, target in pairwise([*cuts, graph.output[0].name]):
-        sections.append(Section(device, _between(graph, source, target), constants, end))
+        sections.append(
+            Section(device, _between(graph, source, target), constants, end, quantise_on)
+        )
         end = sections[-1].end
     is_plain = (end.factor, end.slope) == (1, 1) and not any(s.is_squashed for s in sections[:-1])
     require(is_plain, "a section ends in an unusual way")

@@ -3,9 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from stretto.stages.speak.winograd import MOST_TAPS, Array
+
+Signal = NDArray[np.float32]  # [positions, channels]
 
 
 class UnknownGraphError(Exception):

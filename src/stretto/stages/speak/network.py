@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from stretto.config import Quantization
 from stretto.errors import ModelError
 from stretto.stages.speak.graph import add_stretch, cut_decoder
-from stretto.stages.speak.layers import UnknownGraphError
+from stretto.stages.speak.layers import Signal, UnknownGraphError
 from stretto.stages.speak.runtime import open_session
-from stretto.stages.speak.section import Signal
 
 logger = logging.getLogger("stretto")
 
@@ -35,9 +35,9 @@ class Delivery:
 class Network:
     """If its decoder is of an unknown kind, it has no sections, and the encoder gives the sound."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, quantize: Quantization | None = None) -> None:
         try:
-            self._open(path, onnx.load_model_from_string(path.read_bytes()))
+            self._open(path, onnx.load_model_from_string(path.read_bytes()), quantize is not None)
         except ModelError:
             raise
         except Exception as error:  # protobuf and ONNX Runtime raise types of their own
@@ -45,8 +45,16 @@ class Network:
                 f"{path} is cut off, or is not an ONNX model that runs here ({error!s:.200}): "
                 "download or copy the voice again."
             ) from error
+        if quantize and not any(section.is_quantised for section in self.sections):
+            logger.warning(
+                "%s stays in float32, since quantize speeds up only a voice with a wide decoder "
+                "of a known kind, on a processor with VNNI.",
+                path.stem,
+            )
+        elif quantize == "q4":
+            logger.warning("%s is quantised to q8, since a voice has no q4.", path.stem)
 
-    def _open(self, path: Path, model: onnx.ModelProto) -> None:
+    def _open(self, path: Path, model: onnx.ModelProto, quantise: bool) -> None:
         if not model.graph.node:
             raise ValueError("it has no graph")
         inputs = {value.name for value in model.graph.input}
@@ -57,7 +65,7 @@ class Network:
                 f"{sorted(_INPUTS)}: name a voice's .onnx file."
             )
         try:
-            self.sections = cut_decoder(model)
+            self.sections = cut_decoder(model, quantise)
         except UnknownGraphError as error:
             logger.warning("%s has an unknown decoder (%s), so it runs more slowly.", path, error)
             self.sections = []

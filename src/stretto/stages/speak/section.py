@@ -5,13 +5,11 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 
 import numpy as np
-from numpy.typing import NDArray
 from onnx import NodeProto
 
 from stretto.backends.native import _core
-from stretto.stages.speak.layers import Constants, Layer, attributes_of, require
-
-Signal = NDArray[np.float32]  # [positions, channels]
+from stretto.stages.speak.layers import Constants, Layer, Signal, attributes_of, require
+from stretto.stages.speak.quantised import QuantisedFilter, ThreadDevice, is_worth_quantising
 
 # Larger tiles fall out of the caches, and smaller ones pay more for their overlaps and weights.
 _TILE_POSITIONS = 2800  # once upsampled
@@ -32,7 +30,7 @@ class Value:
 class _Step:
     layer: Layer
     source: int
-    filter: _core.Filter
+    filter: _core.Filter | QuantisedFilter
     addends: list[int] = field(default_factory=list)
 
     def run(self, results: dict[int, Signal]) -> Signal:
@@ -51,17 +49,23 @@ class Section:
     """Raises `UnknownGraphError` unless the nodes are convolutions, leaky ReLUs and their sums."""
 
     def __init__(
-        self, device: _core.Device, nodes: list[NodeProto], constants: Constants, start: Value
+        self,
+        device: _core.Device,
+        nodes: list[NodeProto],
+        constants: Constants,
+        start: Value,
+        quantise_on: ThreadDevice | None = None,
     ) -> None:
-        """`start` is the last section's `end`."""
+        """`start` is the last section's `end`. Without `quantise_on`, all stays in float32."""
         nodes = [node for node in nodes if node.op_type not in ("Constant", "Unsqueeze")]
         require(nodes and nodes[0].op_type == "ConvTranspose", "the decoder is not a chain")
         self.is_squashed = nodes[-1].op_type == "Tanh"
-        self._device, self._steps = device, list[_Step]()
+        self._device, self._quantise_on, self._steps = device, quantise_on, list[_Step]()
         values = {nodes[0].input[0]: replace(start, step=0, reach=0)}
         for node in nodes[: -1 if self.is_squashed else None]:
             self.end = values[node.output[0]] = self._read(node, values, constants)
         require(self.end.step == len(self._steps), "a section ends before its last filter")
+        self.is_quantised = any(isinstance(step.filter, QuantisedFilter) for step in self._steps)
         self.factor = self._steps[0].layer.factor  # positions out for each position in
         self.reach = math.ceil(self.end.reach / self.factor)  # inputs, on each side of an output
         products = self._steps[0].layer.weight.size
@@ -115,10 +119,12 @@ class Section:
         step.addends.append(older.step)
         return Value(newer.step, max(newer.reach, older.reach))
 
-    def _filter(self, layer: Layer, x: Value) -> _core.Filter:
+    def _filter(self, layer: Layer, x: Value) -> _core.Filter | QuantisedFilter:
         weight, dilation, pad = layer.weight * np.float32(x.factor), layer.dilation, layer.pad
         outputs = weight.shape[layer.factor > 1]
         bias = np.zeros(outputs, np.float32) if layer.bias is None else layer.bias
+        if self._quantise_on and is_worth_quantising(layer):
+            return QuantisedFilter(self._quantise_on, weight, bias.tolist(), dilation, x.slope)
         if layer.factor > 1:
             # Each phase of a transposed convolution is a plain one. As channels of one position,
             # the phases already lie as consecutive positions do.

@@ -14,8 +14,8 @@ from stretto.engine.request import Bookmark
 from stretto.errors import RequestError
 from stretto.stages.host import Host
 from stretto.stages.jobs import Job, JobInfo, JobStage, Work
+from stretto.stages.speak.layers import Signal
 from stretto.stages.speak.params import SpeechParams
-from stretto.stages.speak.section import Signal
 from stretto.stages.speak.speech import Said, Speech
 from stretto.stages.speak.utterance import Task
 from stretto.stages.speak.voice import Voice
@@ -38,7 +38,7 @@ class _State:
 class SpeakStage(JobStage[_State]):
     def __init__(self, path: Path, config: EngineConfig, host: Host) -> None:
         super().__init__(config.max_num_seqs, host.trace)
-        self._voice = Voice(path)
+        self._voice = Voice(path, config.quantize)
         self._threads = host.threads
         self._pool = ThreadPoolExecutor(host.threads, "stretto-speak")
         self.info = JobInfo("speak", asdict(self._voice.traits))

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
+from stretto.stages.speak.layers import Signal
 from stretto.stages.speak.network import Delivery, Network
-from stretto.stages.speak.section import Signal
 
 _LONGEST_TILE = 1.25  # a short remainder would cost more on its own
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from piper import PiperConfig
 from piper.phoneme_ids import phonemes_to_ids
 
+from stretto.config import Quantization
 from stretto.errors import ModelError, RequestError
 from stretto.loading.voice import read_settings
 from stretto.stages.speak.network import Delivery, Network
@@ -14,7 +15,7 @@ from stretto.stages.speak.phonemes import Phonemiser
 
 
 class Voice:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, quantize: Quantization | None = None) -> None:
         settings = read_settings(path)
         try:
             self._config = config = PiperConfig.from_dict(settings)
@@ -27,7 +28,7 @@ class Voice:
         self._default_speaker_id: int = settings.get("default_speaker_id", 0)
         self.traits = VoiceTraits(path.stem, config.sample_rate, list(self._speakers))
         self.phonemiser = Phonemiser(path, config)
-        self.network = Network(path)
+        self.network = Network(path, quantize)
         try:
             self._warm_up()
         except Exception as error:
