@@ -50,11 +50,11 @@ def side_logits(
     """One side's logits, and the bytes of its weights."""
     if side == PEER:
         return peer.prompt_logits(gguf_file(model, _GGUF_TYPES[precision]), token_ids, threads)
-    from stretto.stages import inspect
+    from benchmarks import unscheduled
 
     quantize = None if precision == STORED else cast(Quantization, precision)
     config = EngineConfig(str(model.folder), quantize=quantize, threads=threads)
-    return inspect.prompt_logits(config, token_ids)
+    return unscheduled.prompt_logits(config, token_ids)
 
 
 def score_table(scores: Mapping[tuple[str, str], Score]) -> str:

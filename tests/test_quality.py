@@ -4,8 +4,8 @@ import pytest
 
 from benchmarks.divergence import mean_kl
 from benchmarks.prose import prose_token_ids
+from benchmarks.unscheduled import prompt_logits
 from stretto.config import EngineConfig
-from stretto.stages.inspect import prompt_logits
 from tests.support.models import reference_logits
 
 # llama.cpp's Q8_0 and Q4_0, as `python -m benchmarks.quality` measures them: KL, and bytes.

@@ -4,10 +4,10 @@ import math
 
 import pytest
 
+from benchmarks import unscheduled
 from stretto.backends.native.limits import Limits
 from stretto.backends.native.work import Work
 from stretto.config import EngineConfig
-from stretto.stages import inspect
 from stretto.stages.host import Host
 from tests.support.models import FAMILIES, encoder_input, random_tokens
 
@@ -27,9 +27,9 @@ def profile(small_model, monkeypatch):
         folder = small_model(family)
         config = EngineConfig(str(folder), threads=1, cache_memory="8MiB", **options)
         host = Host(config)
-        monkeypatch.setattr(inspect, "Host", lambda _: host)
+        monkeypatch.setattr(unscheduled, "Host", lambda _: host)
         host.backend.profiler.enabled = enabled
-        inspect.prompt_logits(config, random_tokens(TOKENS), encoder_input(folder))
+        unscheduled.prompt_logits(config, random_tokens(TOKENS), encoder_input(folder))
         return host.backend.profiler.costs(0, math.inf)
 
     return costs

@@ -6,11 +6,11 @@ import pytest
 import torch
 from transformers import WhisperForConditionalGeneration
 
+from benchmarks.unscheduled import prompt_logits
 from stretto.config import EngineConfig
 from stretto.engine.request import AdapterSource
 from stretto.errors import ModelError
 from stretto.loading.adapter import read_adapter
-from stretto.stages.inspect import prompt_logits
 from tests.support.models import edit_config, random_tokens
 from tests.support.speech import MELS, build_whisper, random_window
 from tests.support.stages import open_stage

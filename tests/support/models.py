@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.unscheduled import prompt_logits
 from stretto.config import EngineConfig
 from stretto.engine.request import AdapterSource
-from stretto.stages.inspect import prompt_logits
 
 VOCAB_SIZE = 203
 # No size is a multiple of the vector width, so every kernel's tail is run.

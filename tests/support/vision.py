@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from benchmarks.unscheduled import prompt_logits
 from stretto.config import EngineConfig
 from stretto.engine.request import AdapterSource
 from stretto.models.encoder import EncoderInput
-from stretto.stages.inspect import prompt_logits
 from tests.support.models import FAMILIES, VOCAB_SIZE, Recipe, randomise_buffers
 
 IMAGE_TOKEN = VOCAB_SIZE - 1
