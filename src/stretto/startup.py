@@ -4,7 +4,7 @@ Each import waits until the worker has been given its next piece of work, so tha
 start up side by side.
 """
 
-import logging
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,8 +19,6 @@ if TYPE_CHECKING:
     from stretto.front.jobs import JobEngine
     from stretto.worker.keeper import Figure, Keeper
     from stretto.worker.remote_stage import RemoteStage
-
-logger = logging.getLogger("stretto")
 
 Engine: TypeAlias = "AsyncEngine | JobEngine"
 
@@ -199,34 +197,43 @@ def find_any_model(model: Wanted) -> StageSource:
         return StageSource("custom", config.model, config, model.options, model.origin)
     if is_voice(config.model):
         require_extra("speech", config.model)
-        _check_job_settings(config, "a voice")
+        _check_voice_settings(config)
         path = resolve_voice(config.model, config.revision)
         return StageSource("voice", str(path), config, origin=model.origin)
     path = _resolve(config, resolve_any_model)
     if is_diffusion(path):
-        _check_job_settings(config, "an image model")
+        if config.speculate:
+            raise ConfigError(
+                f"speculate is for models of tokens, and {config.model} is an image model. "
+                "Leave it out."
+            )
         return StageSource("diffusion", str(path), config, origin=model.origin)
     return StageSource("tokens", str(path), config, origin=model.origin)
 
 
-def _check_job_settings(config: EngineConfig, kind: str) -> None:
+def _check_voice_settings(config: EngineConfig) -> None:
     for name in ("lora", "speculate"):
         if getattr(config, name):
             raise ConfigError(
-                f"{name} is for models of tokens, and {config.model} is {kind}. Leave it out."
+                f"{name} is for models of tokens, and {config.model} is a voice. Leave it out."
             )
-    if config.quantize:  # a server gives it to all of its models, so it need be no mistake
-        logger.warning("quantize is for models of tokens, so %s stays in float32.", config.model)
 
 
 def _resolve(config: EngineConfig, resolve: Callable[..., Path]) -> Path:
     from stretto.loading.adapter import require_adapter_files
+    from stretto.loading.diffusers import find_adapter_files, is_diffusion
     from stretto.loading.model import check_architecture, resolve_draft
 
-    for adapter in config.lora.values():
-        require_adapter_files(Path(adapter))
+    adapters = list(map(Path, config.lora.values()))
+    for adapter in adapters:  # a mistyped path shows before a download, whatever the model is
+        if not os.path.exists(adapter):  # noqa: PTH110  (Path raises for what it may not read)
+            is_file = adapter.suffix == ".safetensors"
+            (find_adapter_files if is_file else require_adapter_files)(adapter)
     resolve_draft(config)  # here, so that its download is seen
-    return resolve(config.model, config.revision, check=check_architecture)
+    path = resolve(config.model, config.revision, check=check_architecture)
+    for adapter in adapters:
+        (find_adapter_files if is_diffusion(path) else require_adapter_files)(adapter)
+    return path
 
 
 def prepare_engine(source: StageSource) -> Callable[["RemoteStage"], Engine]:

@@ -22,14 +22,15 @@ class Errands:
     inputs: Callable[[int], list[Piece | None]]
     agree: Callable[[list[Piece], list[Piece]], bool]
 
-    def start(self, stage: JobStage, number: int) -> str:
-        stage.add(Job(str(number), self.params(stage.info, number)))
+    def start(self, stage: JobStage, number: int, name: str = "", **more) -> str:
+        name = name or str(number)
+        stage.add(Job(name, self.params(stage.info, number) | more))
         for piece in self.inputs(number):
-            stage.feed(str(number), piece)
-        return str(number)
+            stage.feed(name, piece)
+        return name
 
-    def alone(self, stage: JobStage, number: int) -> list[Piece]:
-        driver, name = Driver(stage), self.start(stage, number)
+    def alone(self, stage: JobStage, number: int, **more) -> list[Piece]:
+        driver, name = Driver(stage), self.start(stage, number, **more)
         driver.run()
         assert driver.ends[name].finish_reason == "stop"
         return driver.pieces[name]

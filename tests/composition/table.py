@@ -19,9 +19,9 @@ FEATURES = {
     "end as if undisturbed.",
     "adapters": "Two LoRA adapters and none share a step. Each changes the result, and equals "
     "itself alone. Embeddings and scores also match PEFT's merged model. Logits are held "
-    "to PEFT in `tests/models`.",
+    "to PEFT in `tests/models`, and images to diffusers and PEFT in `tests/stages`.",
     "quantising": "With `q8` the weights shrink, the result moves but stays near the float one, "
-    "and batching changes no bit of it.",
+    "and batching changes it no more than it does that one.",
     "structured output": "Answers fit a JSON schema beside one that has none, and equal "
     "themselves alone.",
     "speculation": "Drafts from a model and from n-grams are accepted, and change no bit.",

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import shutil
 from dataclasses import replace
 from functools import cache
@@ -18,7 +17,6 @@ from stretto.config import EngineConfig
 from stretto.engine.speculation import speculator
 from stretto.errors import ConfigError, RequestError
 from stretto.front.report import Reporter
-from stretto.loading.adapter import ADAPTER_FILES
 from stretto.loading.source import open_source
 from stretto.media.images.registry import FAMILIES as IMAGE_FAMILIES
 from stretto.models.registry import ARCHITECTURES, find_architecture
@@ -28,7 +26,6 @@ from stretto.startup import Wanted, find_any_model
 from tests.composition.calls import CALLS, Bench, Call, chat
 from tests.composition.crash import calls_through_a_kill, jobs_through_a_kill
 from tests.composition.families import (
-    DRIVEN_PAINTERS,
     ENCODERS,
     GENERATORS,
     MODELS,
@@ -44,14 +41,16 @@ from tests.composition.families import (
     WITH_TOKENS,
     WRITERS,
 )
-from tests.composition.table import makes_no_sense, unsupported, works
+from tests.composition.table import makes_no_sense, works
 from tests.support import stages
 from tests.support.adapters import adapters_for, merge_adapter, save_adapter
+from tests.support.diffusion import save_image_adapter
 from tests.support.guessers import up_to_four
 from tests.support.jobs import Driver
 from tests.support.models import FAMILIES
 from tests.support.retrievers import RETRIEVERS
 from tests.support.vision import VISION_FAMILIES
+from tests.support.voices import decibels, joined, quantise_on_any_processor
 
 SCHEMA = {
     "type": "object",
@@ -134,18 +133,22 @@ def _run_jobs(model, stage, job_alone):
     return steps
 
 
-@works("batching", VOICES + DRIVEN_PAINTERS)
+@works("batching", WITH_JOBS)
 def test_batching_jobs(model, stage_of, job_alone):
     assert {"0", "1"} in map(set, _run_jobs(model, stage_of(model), job_alone))
 
 
-@unsupported(
+@works(
     "batching",
     OTHER_PAINTERS,
-    "A pipeline that runs its own loop shares no step. Requests take turns, step by step.",
+    but="Requests take turns if their denoiser's arguments cannot be stacked, or if the pipeline "
+    "swaps its attention, as PAG does.",
 )
-def test_pipelines_with_their_own_loops_take_turns(model, stage_of, job_alone):
-    assert _run_jobs(model, stage_of(model), job_alone)[:6] == [["0"], ["1"]] * 3
+def test_images_of_different_sizes_take_turns(model, stage_of):
+    driver = Driver(stage := stage_of(model))
+    for number, size in enumerate(["32x32", "32x16"]):
+        model.ask.start(stage, number, size=size, n=1)
+    assert [driver.step() for _ in range(9)] == [["0"], ["1"]] * 4 + [[]]
 
 
 def _was_spared_its_prefix(work) -> bool:
@@ -251,12 +254,27 @@ def test_an_adapter_with_a_classifier_of_its_own_is_refused(model, bench, tmp_pa
     _assert_refused(bench, tmp_path, "modules_to_save")
 
 
-@unsupported("adapters", PAINTERS, "`--lora` is refused. Fuse the adapter with diffusers first.")
-def test_an_image_model_refuses_adapters(model, source_of, tmp_path):
-    for name in ADAPTER_FILES:
-        (tmp_path / name).touch()
-    with pytest.raises(ConfigError, match="lora is for models of tokens"):
-        source_of(model, lora={"style": str(tmp_path)})
+def _painter(source):
+    return load_stages([source], Host(source.config))[0]
+
+
+@works("adapters", PAINTERS)
+@pytest.mark.usefixtures("stage_of")
+def test_adapters_of_images(model, folder_of, source_of, job_alone, tmp_path):
+    lora = {
+        name: str(save_image_adapter(tmp_path / name, folder_of(model), seed))
+        for seed, name in enumerate("ab")
+    }
+    driver = Driver(stage := _painter(source_of(model, lora=lora, threads=1, device="cpu")))
+    adapters = {"a": "a", "b": "b", "plain": None}
+    first, second, plain = alone = [
+        model.ask.alone(stage, 2, adapter=each) for each in adapters.values()
+    ]
+    assert model.ask.agree(plain, job_alone(model, 2))
+    assert not any(map(model.ask.agree, alone, [second, plain, first]))
+    names = [model.ask.start(stage, 2, name, adapter=each) for name, each in adapters.items()]
+    assert set(names) in [set(served) for served in iter(driver.step, [])]
+    assert all(map(model.ask.agree, map(driver.pieces.get, names), alone))
 
 
 def _distances(first, second):
@@ -289,16 +307,30 @@ def test_quantising(model, bench):
     assert bench.together(quantize="q8") == alone
 
 
-@unsupported(
+@works(
     "quantising",
-    WITH_JOBS,
-    "It stays in float32. A server gives `--quantize` to all of its models, so this is a warning "
-    "and not an error.",
+    VOICES,
+    but="Only [the decoder's wide convolutions](text-to-speech.md#quantising), to `q8`, and on a "
+    "processor with VNNI.",
 )
-def test_a_model_that_is_not_quantised_says_so(model, source_of, caplog):
-    with caplog.at_level(logging.WARNING):
-        source = source_of(model, quantize="q8")
-    assert f"{source.config.model} stays in float32" in caplog.text
+def test_quantising_voices(model, source_of, job_alone, monkeypatch):
+    quantise_on_any_processor(monkeypatch)
+    source = source_of(model, quantize="q8", threads=2)
+    (stage,) = load_stages([source], Host(source.config))
+    alone = cache(lambda model, number: model.ask.alone(stage, number))
+    ours, floats = (joined(each(model, 0))[0] for each in (alone, job_alone))
+    assert -60 < decibels(ours - floats, floats) < -25
+    assert {"0", "1"} in map(set, _run_jobs(model, stage, alone))
+
+
+@works("quantising", PAINTERS, but="`q4` is held as `q8`, since four bits spoil an image.")
+def test_quantising_images(model, source_of, job_alone):
+    """Unrelated images would be over 30 apart. That the weights shrink is in `tests/stages`."""
+    stage = _painter(source_of(model, quantize="q8", threads=1, device="cpu"))
+    alone = cache(lambda model, number: model.ask.alone(stage, number))
+    ours, floats = (each(model, 0)[0]["images"].astype(int) for each in (alone, job_alone))
+    assert 0 < np.abs(ours - floats).mean() < 3
+    assert {"0", "1"} in map(set, _run_jobs(model, stage, alone))
 
 
 @works("structured output", WRITERS)

@@ -62,8 +62,41 @@ def build_xl(folder: Path, kind: str = "StableDiffusionXLPipeline", **settings) 
     return folder
 
 
+def build_flux(folder: Path) -> Path:
+    """Its denoiser is a transformer, and some of that one's arguments have no rows."""
+    import diffusers
+    import transformers
+
+    transformer = diffusers.FluxTransformer2DModel(
+        in_channels=16,
+        num_layers=1,
+        num_single_layers=1,
+        attention_head_dim=8,
+        num_attention_heads=2,
+        joint_attention_dim=_WIDTH,
+        pooled_projection_dim=_WIDTH,
+        guidance_embeds=True,
+        axes_dims_rope=(2, 2, 4),
+    )
+    t5 = transformers.T5Config(
+        vocab_size=514, d_model=_WIDTH, d_kv=8, d_ff=32, num_layers=1, num_heads=2
+    )
+    vae = _vae()
+    vae.register_to_config(shift_factor=0.0)
+    diffusers.FluxPipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+        vae=vae,
+        text_encoder=_text_encoder(transformers.CLIPTextModel),
+        tokenizer=_tokenizer(),
+        text_encoder_2=_randomise(transformers.T5EncoderModel(t5)),
+        tokenizer_2=_tokenizer(),
+        transformer=_randomise(transformer, gain=0.5),
+    ).save_pretrained(folder)
+    return folder
+
+
 def build_unconditional(folder: Path, kind: str = "DDIMPipeline", channels: int = 3) -> Path:
-    """`PNDMPipeline` runs its own loop, and has no callback."""
+    """`PNDMPipeline` runs its own loop."""
     import diffusers
 
     unet = diffusers.UNet2DModel(
@@ -82,8 +115,30 @@ def build_unconditional(folder: Path, kind: str = "DDIMPipeline", channels: int 
     return folder
 
 
+def save_image_adapter(folder: Path, model: Path, seed: int = 0, **settings) -> Path:
+    """A LoRA on every layer that PEFT can adapt, in a folder for each component of the pipeline."""
+    import peft
+    import torch
+
+    for name, component in _load(model).components.items():
+        if name in ("unet", "transformer") or name.startswith("text_encoder"):
+            kinds = torch.nn.Linear | torch.nn.Conv2d
+            targets = [key for key, each in component.named_modules() if isinstance(each, kinds)]
+            options = {"r": 2, "lora_alpha": 1, "init_lora_weights": False} | settings
+            with torch.random.fork_rng():
+                torch.manual_seed(seed)
+                config = peft.LoraConfig(target_modules=targets, **options)
+                peft.get_peft_model(component, config).save_pretrained(folder / name)
+    return folder
+
+
 def reference_images(
-    folder: Path, seed: int, n: int = 1, size: str | None = None, **arguments
+    folder: Path,
+    seed: int,
+    n: int = 1,
+    size: str | None = None,
+    lora: Path | None = None,
+    **arguments,
 ) -> np.ndarray:
     """diffusers' own, as uint8 [n, height, width, 3]. `arguments` go to its pipeline's call.
 
@@ -91,7 +146,7 @@ def reference_images(
     """
     import torch
 
-    pipeline = _reference_pipeline(folder)
+    pipeline = _reference_pipeline(folder, lora)
     if size:
         arguments["width"], arguments["height"] = map(int, size.split("x"))
     generators = (torch.Generator().manual_seed(seed + index) for index in range(n))
@@ -105,7 +160,20 @@ def largest_difference(images: np.ndarray, expected: np.ndarray) -> int:
 
 
 @cache
-def _reference_pipeline(folder: Path):
+def _reference_pipeline(folder: Path, lora: Path | None):
+    """diffusers loads an adapter that is a file, and PEFT merges one that is a folder."""
+    pipeline = _load(folder)
+    if lora and lora.is_file():
+        pipeline.load_lora_weights(lora.parent, weight_name=lora.name)
+    elif lora:
+        from peft import PeftModel
+
+        for part in lora.iterdir():
+            PeftModel.from_pretrained(getattr(pipeline, part.name), part).merge_and_unload()
+    return pipeline
+
+
+def _load(folder: Path):
     import diffusers
 
     pipeline = diffusers.DiffusionPipeline.from_pretrained(folder)

@@ -14,13 +14,14 @@ from tests.support.jobs import Driver
 
 
 class Easel(Driver):
-    def __init__(self, folder: Path) -> None:
-        config = EngineConfig(model=str(folder), threads=1)
+    def __init__(self, folder: Path, **settings) -> None:
+        config = EngineConfig(model=str(folder), threads=1, **settings)
         super().__init__(DiffuseStage(folder, config, Host(config)))
         self.traits = ImageTraits(**self.stage.info.traits)
 
-    def add(self, request_id: str, **fields) -> None:
-        self.stage.add(Job(request_id, asdict(self.traits.resolve(ImageParams(**fields)))))
+    def add(self, request_id: str, adapter: str | None = None, **fields) -> None:
+        params = asdict(self.traits.resolve(ImageParams(**fields)))
+        self.stage.add(Job(request_id, params | {"adapter": adapter}))
 
     def steps(self, count: int) -> list[list[str]]:
         return [self.step() for _ in range(count)]

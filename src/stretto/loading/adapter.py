@@ -84,11 +84,11 @@ def read_adapter(folder: Path, adaptable: Mapping[str, tuple[int, int]]) -> LoRA
     """`adaptable` gives each module's outputs and inputs. The result does not need the files."""
     require_adapter_files(folder)
     config = read_json(folder / _CONFIG)
-    _refuse_other_options(folder, config)
+    refuse_other_options(folder, config)
     pairs = _pair_tensors(folder, copy_tensors(folder / _WEIGHTS), adaptable)
     modules = []
     for (module, first_output, outputs), (name, pair) in sorted(pairs.items()):
-        rank, scale = _rank_and_scale(folder, config, name)
+        rank, scale = rank_and_scale(folder, config, name)
         if rank > _MOST_RANK:
             raise ModelError(
                 f"The adapter {folder} has rank {rank} for {name}, and the most is {_MOST_RANK}: "
@@ -116,7 +116,7 @@ def require_adapter_files(folder: Path) -> None:
         )
 
 
-def _refuse_other_options(folder: Path, config: dict[str, Any]) -> None:
+def refuse_other_options(folder: Path, config: dict[str, Any]) -> None:
     if (kind := config.get("peft_type")) != "LORA":
         raise ModelError(
             f"The adapter {folder} has peft_type {kind!r:.40}, and only LORA is supported: {_MERGE}"
@@ -177,7 +177,7 @@ def _unwrapped(module: str) -> tuple[str, ...]:
     return tuple(part for part in module.split(".") if part not in _WRAPPERS)
 
 
-def _rank_and_scale(folder: Path, config: dict[str, Any], name: str) -> tuple[int, float]:
+def rank_and_scale(folder: Path, config: dict[str, Any], name: str) -> tuple[int, float]:
     try:
         is_targeted = _is_targeted(config, name)
         rank = _for_module(config.get("rank_pattern"), name, config.get("r", 8))

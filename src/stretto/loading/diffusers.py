@@ -8,11 +8,13 @@ from pathlib import Path
 
 from stretto.errors import ModelError
 from stretto.loading import hub_client
+from stretto.loading.adapter import ADAPTER_FILES
 from stretto.loading.folder import read_json, read_optional_json
 from stretto.loading.shards import read_weight_map
 
 MODEL_INDEX = "model_index.json"
 
+_DIFFUSERS_ADAPTER = "pytorch_lora_weights.safetensors"
 _STEMS = ("diffusion_pytorch_model", "model")  # diffusers' name for weights, and transformers'
 _VARIANTS = (None, "fp32", "fp16", "bf16")  # the best first
 _SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja")
@@ -67,6 +69,43 @@ class Weights:
         if self.file.endswith(".safetensors"):
             return [folder / self.file]
         return [folder / name for name in sorted(set(read_weight_map(folder / self.file).values()))]
+
+
+@dataclass(frozen=True)
+class AdapterFile:
+    weights: Path
+    config: Path | None = None  # PEFT's
+    component: str | None = None  # if its folder is named for one
+
+
+def find_adapter_files(path: Path) -> list[AdapterFile]:
+    """Of an image model's LoRA: a file, a folder with one, or PEFT's folder for each component."""
+    config, weights = ADAPTER_FILES
+    try:
+        if path.is_file() and path.suffix == ".safetensors":
+            if path.name != weights:
+                return [AdapterFile(path)]
+            path = path.parent  # its alpha is in the config beside it
+        inner = (folder for folder in sorted(path.glob("*/")) if _component_named(folder))
+        folders = [path] if (path / weights).is_file() else inner
+        if parts := [folder for folder in folders if (folder / weights).is_file()]:
+            return [
+                AdapterFile(part / weights, part / config, _component_named(part)) for part in parts
+            ]
+        files = list(path.glob(_DIFFUSERS_ADAPTER)) or list(path.glob("*.safetensors"))
+    except OSError as error:
+        raise ModelError(f"{path} cannot be read ({error.strerror}): check the path.") from error
+    if len(files) != 1:
+        raise ModelError(
+            f"The adapter {path} is neither a .safetensors file nor a folder with just one: name "
+            "the local file that holds its weights. Pickled ones are never read."
+        )
+    return [AdapterFile(files[0])]
+
+
+def _component_named(folder: Path) -> str | None:
+    is_one = re.fullmatch(r"unet|transformer|text_encoder(_\d)?", folder.name)
+    return folder.name if is_one else None
 
 
 def is_diffusion(path: Path) -> bool:

@@ -36,6 +36,7 @@ class Graph:
         for stage, engine in zip(spec.stages, engines, strict=True):
             with blaming(stage.model.origin):
                 node = make_node(engine)
+            node.adapter = next(iter(stage.model.config.lora), None)
             _check_settings(stage, node)
             edges = [e for each in stage.inputs for e in self._connect(each, stage, node)]
             _check_edges(stage, edges)

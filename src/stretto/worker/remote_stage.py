@@ -124,8 +124,9 @@ def _sendable(source: StageSource) -> StageSource:
         except RequestError as error:
             raise ConfigError(str(error)) from error
         names = [importable_name(p, "logits processor") for p in source.config.logits_processors]
-    # Adapters' names stay in the front: a request brings the folder that it needs.
-    config = dataclasses.replace(source.config, logits_processors=names, lora={})
+    # A request for tokens brings the folder of its adapter, but a job brings only the name.
+    lora = {} if source.kind == "tokens" else dict(source.config.lora)
+    config = dataclasses.replace(source.config, logits_processors=names, lora=lora)
     return dataclasses.replace(source, config=config)
 
 

@@ -42,7 +42,7 @@ class DiffuseNode(Node[ImageParams]):
         )
         settings = {key: getattr(params, key) for key in ("seed", "size", "num_inference_steps")}
         with (
-            self.engine.open(asdict(params), leg.priority) as job,
+            self.engine.open(asdict(params) | {"adapter": self.adapter}, leg.priority) as job,
             leg.steering(job.set_paused),
         ):
             async for piece in job:

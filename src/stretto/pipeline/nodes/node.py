@@ -33,6 +33,7 @@ class Node(ABC, Generic[_P]):
     gives: tuple[ValueType, ...]  # the first unless an edge asks for another
     takes_pieces = False  # it can start before its input has ended
     streams_by_default = False
+    adapter: str | None = None  # the name of the one that its stage has in `lora`
 
     @abstractmethod
     def read_params(self, given: Mapping[str, Any]) -> _P:

@@ -95,6 +95,8 @@ class Catalogue:
         """Call `hold` before the next `await`."""
         if isinstance(entry, Offer):
             return await self._residents.load(entry)
+        if isinstance(entry, ServedGraph):
+            return entry
         if entry.parent and entry.parent not in self._named and entry.engine.failure:
             return await self._move_adapter(entry, entry.parent)
         return entry
@@ -161,6 +163,9 @@ def _name_models(lineup: Lineup, engines: Sequence[Engine]) -> dict[str, Served]
         if isinstance(model, ServedModel):
             for adapter, folder in model.engine.intake.adapters.named.items():
                 models.setdefault(adapter, model.with_adapter(adapter, folder))
+        else:
+            for adapted in model.adapters:
+                models.setdefault(adapted.name, adapted)
 
     left = iter(engines)
     for name, wanted in lineup.models.items():

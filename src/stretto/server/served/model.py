@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from stretto.config import EngineConfig
 from stretto.engine.request import AdapterSource
 from stretto.errors import RequestError
 from stretto.front.async_engine import AsyncEngine
@@ -25,7 +26,8 @@ class ServedGraph:
     graph: Graph
     uses: tuple[Use, ...]
     is_part: bool = False  # it is here only as a stage of a pipeline
-    parent: None = None
+    parent: str | None = None  # set with an adapter
+    adapters: tuple["ServedGraph", ...] = ()  # the same model, with each of those in `lora`
 
     @property
     def abilities(self) -> Abilities:
@@ -77,9 +79,20 @@ Served = ServedModel | ServedGraph
 
 def serve_engine(name: str, wanted: Wanted, engine: Engine, is_part: bool = False) -> Served:
     if isinstance(engine, JobEngine):
-        graph = Graph(single_stage(wanted.config), [engine])
-        return ServedGraph(name, graph, (engine.info.task,), is_part)
+        return _serve_jobs(name, wanted.config, engine, is_part)
     return ServedModel(name, engine, is_part)
+
+
+def _serve_jobs(name: str, config: EngineConfig, engine: JobEngine, is_part: bool) -> ServedGraph:
+    def graph(lora: dict[str, str]) -> Graph:
+        return Graph(single_stage(replace(config, lora=lora)), [engine])
+
+    uses = (engine.info.task,)
+    adapters = tuple(
+        ServedGraph(adapter, graph({adapter: path}), uses, is_part, parent=name)
+        for adapter, path in config.lora.items()
+    )
+    return ServedGraph(name, graph({}), uses, is_part, adapters=adapters)
 
 
 def _inside(root: Path, path: Path) -> Path | None:

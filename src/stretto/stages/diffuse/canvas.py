@@ -28,9 +28,14 @@ class Draft:
 
 class Canvas:
     def __init__(
-        self, model: DrivenModel, params: ImageParams, index: int, conditions: Tensor
+        self,
+        model: DrivenModel,
+        params: ImageParams,
+        index: int,
+        conditions: Tensor,
+        adapter: str | None,
     ) -> None:
-        self.conditions = conditions
+        self.conditions, self.adapter = conditions, adapter
         self._model, self._index, self._guidance = model, index, params.guidance_scale
         self._scheduler = copy.deepcopy(model.scheduler)
         self._scheduler.set_timesteps(params.num_inference_steps)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from stretto.stages.diffuse import fiber
+from stretto.stages.diffuse.adapters import adapted
 from stretto.stages.diffuse.canvas import Canvas
 from stretto.stages.diffuse.fiber import Fiber
 from stretto.stages.diffuse.models import DrivenModel
@@ -43,7 +44,8 @@ class DrivenLoop:
 
     def _encode(self, work: Work[Order]) -> None:
         order = work.state
-        order.fiber = order.fiber or Fiber(partial(self._model.encode, order.params))
+        encode = partial(adapted, [order.adapter], self._model.encode, order.params)
+        order.fiber = order.fiber or Fiber(encode)
         if order.fiber.advance():
             order.conditions, order.fiber = order.fiber.result, None
 
@@ -100,7 +102,9 @@ class DrivenLoop:
                 continue
             with work.guard():
                 while len(order.canvases) < count and order.started < order.params.n:
-                    canvas = Canvas(self._model, order.params, order.started, order.conditions)
+                    canvas = Canvas(
+                        self._model, order.params, order.started, order.conditions, order.adapter
+                    )
                     order.canvases.append(canvas)
                     order.started += 1
             if work.error:
@@ -113,7 +117,8 @@ class DrivenLoop:
         if not canvases:
             return {}
         columns = zip(*(canvas.rows() for canvas in canvases), strict=True)
-        output = self._model.predict(*map(torch.cat, columns))
+        adapters = [canvas.adapter for canvas in canvases for _ in canvas.conditions]
+        output = adapted(adapters, self._model.predict, *map(torch.cat, columns))
         parts = output.split_with_sizes([len(canvas.conditions) for canvas in canvases])
         return dict(zip(canvases, parts, strict=True))
 

@@ -1,4 +1,4 @@
-"""Builds a diffusers pipeline from a folder, in float32, or refuses it in one sentence."""
+"""Builds a diffusers pipeline from a folder, or refuses it in one sentence."""
 
 import inspect
 from collections.abc import Iterator
@@ -22,13 +22,15 @@ from stretto.loading.diffusers import (
     read_index,
     require_whole,
 )
+from stretto.stages.diffuse.layers import is_denoiser_or_text_encoder
+from stretto.stages.diffuse.quantise import quantise
 
 Pipeline = Any  # diffusers' pipelines share no typed interface
 
 _OTHER_MEDIA = ("frames", "video", "audio", "mask_image", "control_image", "strength")
 
 
-def load_pipeline(root: Path, backend: Backend) -> Pipeline:
+def load_pipeline(root: Path, backend: Backend, is_quantised: bool = False) -> Pipeline:
     require_whole(root, root)
     class_name, components = read_index(root, root)
     with _explained(root):
@@ -38,11 +40,15 @@ def load_pipeline(root: Path, backend: Backend) -> Pipeline:
         if component.has_weights and component.name in inspect.signature(kind).parameters:
             with _explained(component.folder(root)):
                 models[component.name] = _load_model(root, component)
+            if is_quantised and is_denoiser_or_text_encoder(component.name):
+                quantise(models[component.name])
     with _explained(root):
         pipeline = kind.from_pretrained(root, local_files_only=True, use_safetensors=True, **models)
     pipeline.set_progress_bar_config(disable=True)
-    parameters = (each for model in models.values() for each in model.parameters())
-    needed, free = sum(each.nbytes for each in parameters), backend.free_bytes()
+    tensors = (
+        each for model in models.values() for each in (*model.parameters(), *model.buffers())
+    )
+    needed, free = sum(each.nbytes for each in tensors), backend.free_bytes()
     if free is not None and needed > free:
         raise ModelError(
             f"{root} needs {format_bytes(needed)} for its weights, but the GPU has "

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     from stretto.stages.diffuse.canvas import Canvas, Draft
     from stretto.stages.diffuse.fiber import Fiber
+    from stretto.stages.diffuse.stacking import Call
 
 
 @dataclass
@@ -21,7 +22,11 @@ class Order:
     params: ImageParams
     sent: list[list[int | None]] = field(default_factory=list)  # each piece's index and preview
     started: int = 0  # how many of its images have been begun
+    adapter: str | None = None  # its name in `lora`
     fiber: Fiber[Any] | None = None  # a call that gave way
+    # Only in a pipeline's own loop:
+    call: Call | None = None  # where its fiber waits
+    may_stack: bool = True  # until a stack that it was in has failed
     # Only in a driven loop:
     conditions: Tensor | None = None  # once its prompts are encoded
     canvases: list[Canvas] = field(
