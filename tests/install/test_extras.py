@@ -52,7 +52,7 @@ def check_alone(environment, extra):
     """No other extra has come with it, and all that it leads to can be imported."""
     signs = {"diffusers", "opentelemetry-exporter-otlp-proto-http", "piper-tts", "ray", "torch"}
     assert environment.packages() & signs == requirements(extra).keys() & signs
-    names = (name for name in modules() if extra_of(name) == extra and name != "__main__")
+    names = (name for name in modules() if extra_of(name) == extra and "__main__" not in name)
     names = (f"stretto.{name}".removesuffix(".__init__") for name in names)
     environment.call("python", "-c", IMPORT_ALL, *names)
 
