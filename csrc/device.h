@@ -20,7 +20,10 @@ class Device {
   class Turn {
    public:
     explicit Turn(Device& device) : device_(device), lock_(device.mutex_) {}
-    ~Turn() { device_.busy_ns_ += std::chrono::nanoseconds(Clock::now() - start_).count(); }
+    ~Turn() {
+      device_.kernels.leave();
+      device_.busy_ns_ += std::chrono::nanoseconds(Clock::now() - start_).count();
+    }
 
    private:
     using Clock = std::chrono::steady_clock;

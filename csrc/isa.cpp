@@ -2,7 +2,7 @@
 
 #include "os.h"
 
-#ifdef STRETTO_HAS_AVX_VNNI
+#ifdef __x86_64__
 #include <cpuid.h>
 #endif
 
@@ -16,6 +16,7 @@ STRETTO_DECLARE(avx_vnni)
 STRETTO_DECLARE(avx512)
 STRETTO_DECLARE(avx512_vnni)
 STRETTO_DECLARE(avx512_bf16)
+STRETTO_DECLARE(amx)
 STRETTO_DECLARE(neon)
 
 namespace stretto {
@@ -42,8 +43,15 @@ std::vector<InstructionSet> instruction_sets() {
 #ifdef STRETTO_HAS_AVX512_VNNI
   sets.push_back({"avx512_vnni", &avx512_vnni::kKernels});
 #endif
+  if (!__builtin_cpu_supports("avx512bf16")) return sets;
 #ifdef STRETTO_HAS_AVX512_BF16
-  if (__builtin_cpu_supports("avx512bf16")) sets.push_back({"avx512_bf16", &avx512_bf16::kKernels});
+  sets.push_back({"avx512_bf16", &avx512_bf16::kKernels});
+#endif
+#ifdef STRETTO_HAS_AMX
+  constexpr unsigned kAmx = 1 << 22 | 1 << 24 | 1 << 25;  // bfloat16, the registers, and int8
+  if (unsigned a, b, c, d;
+      __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & kAmx) == kAmx && may_use_amx())
+    sets.push_back({"amx", &amx::kKernels});
 #endif
 #elif defined(STRETTO_HAS_NEON)
   if (has_arm_dot_product()) sets.push_back({"neon", &neon::kKernels});

@@ -232,6 +232,9 @@ struct Kernels {
   // Writes the ids whose logit is in [floor, ceiling), in order, and returns how many there are.
   int (*collect)(const float* logits, int count, float floor, float ceiling, int* ids);
 
+  // Leaves the calling thread's registers as other libraries expect to find them.
+  void (*leave)();
+
   // For measuring the machine. Their results only keep the work from being optimised away.
   float (*read_memory)(const float* data, size_t count);
   float (*multiply_add)(long macs);

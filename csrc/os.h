@@ -43,4 +43,7 @@ void release_file_pages(const void* data, size_t bytes);
 // Arm processors cannot be asked directly.
 bool has_arm_dot_product();
 
+// Asks the system to save AMX's registers for this process, which Linux does only on request.
+bool may_use_amx();
+
 }  // namespace stretto

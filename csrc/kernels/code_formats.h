@@ -84,6 +84,12 @@ struct WideFormat {
     }
   }
 
+  STRETTO_INLINE static F32 add_run(F32 sum, const I32& products, const Factors& factors,
+                                    const Input& input, int run) {
+    if constexpr (Minimum) sum = fma(factors[Runs + run], splat(input.corrections[run]), sum);
+    return fma(to_floats(products), factors[run] * splat(input.scale), sum);
+  }
+
   // Adds one block. `levels(p, constant quad)` and `factors[p]` belong to the tile's panel `p`.
   template <int R, int P, class Levels>
   STRETTO_INLINE static void add_block(Levels levels, const Factors* factors, const Input* inputs,
@@ -105,12 +111,8 @@ struct WideFormat {
       });
       repeat<R * P>([&](int i) {
         const int r = i / P, p = i % P;
-        const Input& input = *row_of(inputs, r, stride);
-        F32 sum = sums[r * 2 + p];
-        if constexpr (Minimum)
-          sum = fma(factors[p][Runs + run], splat(input.corrections[run]), sum);
-        sums[r * 2 + p] =
-            fma(to_floats(each(kFinish, tile[r][p])), factors[p][run] * splat(input.scale), sum);
+        sums[r * 2 + p] = add_run(sums[r * 2 + p], each(kFinish, tile[r][p]), factors[p],
+                                  *row_of(inputs, r, stride), run);
       });
     });
   }
@@ -184,7 +186,8 @@ struct CodeFormat {
     }
   }
 
-  template <class Pace>
+  // Levels that are `Signed` have lost their offset, so their products need no correction.
+  template <bool Signed = false, class Pace>
   STRETTO_INLINE static void widen(const Group& group, typename Wide::Group* wide, Pace pace) {
     repeat<2>([&](int p) {
       read_factors(group, p, [&](int b) -> Factors& { return wide[b].factors[p]; });
@@ -194,7 +197,10 @@ struct CodeFormat {
       pace();
       repeat<2>([&](int p) {
         const auto codes = group.codes[b][p];  // a copy, which the stores cannot be taken to change
-        unroll<kQuads>([&](auto q) { store(wide[b].levels[p][q], levels_of<q>(codes)); });
+        unroll<kQuads>([&](auto q) {
+          const I32 levels = levels_of<q>(codes);
+          store(wide[b].levels[p][q], Signed ? less_offset(levels) : levels);
+        });
       });
     }
   }
@@ -229,6 +235,11 @@ struct CodeFormat {
     if constexpr (kCoding.levels == Levels::even) return quad;
     constexpr const uint8_t* kTable = kCoding.levels == Levels::iq4 ? kIQ4Levels : kFP4Levels;
     return each([](Ints nibbles) { return look_up(kTable, nibbles); }, quad);
+  }
+
+  STRETTO_INLINE static I32 less_offset(const I32& levels) {
+    using Bytes = Vector<uint8_t, 4 * kWidth>;
+    return each([](Ints quads) { return Ints(Bytes(quads) - uint8_t{kCoding.offset}); }, levels);
   }
 
   // Writes each block's scales and minimums, as floats, to `factors_of(block)`.

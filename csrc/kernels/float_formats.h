@@ -8,6 +8,7 @@ namespace stretto::STRETTO_ISA {
 
 using BlockValues = F32[kBlockInputs];
 using BlockInputs = F32[2];
+using PairSums = F32[2];
 constexpr int kMostConvertedBlocks = kLanes;  // at once, so that their scales fill a vector
 
 // Of rows that are `stride` bytes apart.

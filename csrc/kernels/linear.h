@@ -6,18 +6,13 @@
 // calls `pace` once for each block. For more than `kMostUnwidenedRows`, `widen` unpacks first.
 #pragma once
 
-#include "kernels/code_formats.h"
+#include "kernels/amx.h"
 #include "kernels/rowwise.h"
 
 namespace stretto::STRETTO_ISA {
 
 // Many rows share a chunk of a pair's weights, which must stay in a 32 KB L1 beside their inputs.
 constexpr int kChunkBytes = 22 << 10;
-// Covers the latency of a busy memory. Much further is wasted at the end of each thread's share.
-constexpr int kPrefetchBytes = 12 << 10;
-constexpr int kIntoL2 = 2;  // which keeps more reads in flight than L1 does
-
-using PairSums = F32[2];
 
 // Some blocks of a row from input `first` on, normalised if there is a weight, and padded.
 [[gnu::flatten, gnu::noinline]] inline void read_blocks(const float* x, int first, int width,
@@ -45,19 +40,6 @@ template <class F>
     }
   }
 }
-
-// Fetches the weights that come next at an even pace, so that reading overlaps computing however
-// many passes the rows make over the present ones.
-struct Prefetcher {
-  uintptr_t address;
-  int bytes_per_block;
-
-  STRETTO_INLINE void advance() {
-    for (int offset = 0; offset < bytes_per_block; offset += kCacheLine)
-      __builtin_prefetch(reinterpret_cast<const char*>(address + offset), 0, kIntoL2);
-    address += bytes_per_block;
-  }
-};
 
 template <class F, int R, int P>
 [[gnu::flatten, gnu::noinline]] void multiply_tile(const typename F::Group* groups, int count,
@@ -100,13 +82,15 @@ template <class F>
 STRETTO_INLINE void multiply_chunk(const typename F::Group* groups, int count,
                                    const typename F::Input* inputs, size_t stride, int rows,
                                    PairSums* sums, void* wide_memory) {
-  constexpr int kRows = tile_rows(F::kSpareRegisters), kBlockBytes = sizeof *groups / F::kBlocks;
-  const auto next = reinterpret_cast<uintptr_t>(groups + count);
+  if constexpr (Amx<F>::kLeastRows > 0)
+    if (rows >= Amx<F>::kLeastRows)
+      return Amx<F>::multiply(groups, count, inputs, stride, rows, sums, wide_memory);
+  constexpr int kRows = tile_rows(F::kSpareRegisters);
   if constexpr (kWidens<F>) {
     if (rows > F::kMostUnwidenedRows) {
       using Wide = typename F::Wide;
       auto* wide = static_cast<typename Wide::Group*>(wide_memory);
-      Prefetcher ahead{next, divide_up(kBlockBytes, 1 + passes<Wide, kRows>(rows))};
+      auto ahead = Prefetcher::after<F>(groups, count, 1 + passes<Wide, kRows>(rows));
       for (int g = 0; g < count; ++g)
         F::widen(groups[g], wide + g * F::kBlocks, [&] { ahead.advance(); });
       return multiply_rows<Wide, kRows>(wide, count * F::kBlocks, inputs, stride, rows, sums,
@@ -114,9 +98,7 @@ STRETTO_INLINE void multiply_chunk(const typename F::Group* groups, int count,
     }
   }
   constexpr int kMostRows = lesser(F::kMostUnwidenedRows, kRows);
-  const int times = passes<F, kMostRows>(rows);
-  Prefetcher ahead{times == 1 ? reinterpret_cast<uintptr_t>(groups) + kPrefetchBytes : next,
-                   divide_up(kBlockBytes, times)};
+  auto ahead = Prefetcher::after<F>(groups, count, passes<F, kMostRows>(rows));
   multiply_rows<F, kMostRows>(groups, count, inputs, stride, rows, sums, ahead);
 }
 
@@ -172,7 +154,8 @@ template <class F>
                                void* scratch) {
   using Group = typename F::Group;
   constexpr int kGroupBytes = [] {
-    if constexpr (kWidens<F>) return F::kBlocks * sizeof(typename F::Wide::Group);
+    if constexpr (requires { typename F::Wide; })
+      return F::kBlocks * sizeof(typename F::Wide::Group);
     return sizeof(Group);
   }();
   constexpr int kMostGroups = kChunkBytes / kGroupBytes;
@@ -187,7 +170,7 @@ template <class F>
   const size_t stride = product.input_stride;
   const int terms = product.terms;
   const int total = product.blocks / F::kBlocks,
-            chunk = divide_up(total, divide_up(total, kMostGroups));
+            chunk = Amx<F>::kChunked ? divide_up(total, divide_up(total, kMostGroups)) : total;
   const Group* groups = static_cast<const Group*>(product.weights) + size_t(pair) * total;
   auto* inputs =
       row_of(static_cast<const typename F::Input*>(product.inputs), first_row * terms, stride);

@@ -10,6 +10,9 @@
 #include "kernels/low_rank.h"
 #include "kernels/recurrent.h"
 #include "kernels/rowwise.h"
+#ifdef STRETTO_AMX
+#include "simd/amx.h"
+#endif
 
 namespace stretto::STRETTO_ISA {
 
@@ -17,6 +20,12 @@ extern const FormatTable kFormatTable;  // apart, as it takes the longest to com
 
 template <class E>
 constexpr CacheKernels kCache = {store_position<E>, attend<E>, merge_segments};
+
+static void leave() {
+#ifdef STRETTO_AMX
+  amx::release();
+#endif
+}
 
 extern constexpr Kernels kKernels = {
     .formats = kFormatTable,
@@ -40,6 +49,7 @@ extern constexpr Kernels kKernels = {
     .weigh = weigh,
     .tally = tally,
     .collect = collect,
+    .leave = leave,
     .read_memory = read_memory,
     .multiply_add = multiply_add,
     .multiply_bytes = multiply_bytes,

@@ -29,6 +29,7 @@ NEEDS = {
         "avx512": AVX512,
         "avx512_vnni": AVX512 | {"avx512_vnni"},
         "avx512_bf16": AVX512 | {"avx512_vnni", "avx512_bf16"},
+        "amx": AVX512 | {"avx512_vnni", "avx512_bf16", "amx_tile", "amx_int8", "amx_bf16"},
     },
     "aarch64": {"neon": {"asimddp"}},
 }

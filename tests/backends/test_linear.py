@@ -21,6 +21,7 @@ from tests.backends.harness import (
     unpack,
     weights_of,
 )
+from tests.support.isas import ROUNDING_ISAS
 
 every_format = pytest.mark.parametrize("format", FORMATS)
 every_activation = pytest.mark.parametrize("activation", get_args(Activation))
@@ -53,7 +54,7 @@ def mlp(backend, x, weights):
 
 def as_multiplied(x, isa, format):
     """The bfloat16 dot product takes both of its operands in that format."""
-    return stored(x, "bf16").to_float32() if (isa, format) == ("avx512_bf16", "bf16") else x
+    return stored(x, "bf16").to_float32() if format == "bf16" and isa in ROUNDING_ISAS else x
 
 
 @every_format

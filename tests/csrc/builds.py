@@ -47,7 +47,7 @@ def _sanitized(name, sanitizers, only):
     return Build(name, "clang++", flags, only, ("-DCMAKE_CXX_FLAGS_RELEASE=-O0",))
 
 
-EMULATED_SETS = ("emulated_avx512", "emulated_avx512_vnni", "emulated_avx512_bf16")
+EMULATED_SETS = ("emulated_avx512", "emulated_avx512_vnni", "emulated_avx512_bf16", "emulated_amx")
 CLANG = Build("clang", "clang++", options=("-DSTRETTO_EMULATE=ON",))
 # The instruction sets share their indexing, but for the size of a tile, and all of their threading.
 BEST = _core.instruction_sets()[-1]

@@ -154,6 +154,16 @@ class ProductCase {
                      multiply(subject_.alone, {centred}), "fusing a layer norm");
   }
 
+  // Copies of the rows make bands of work that are tall enough for AMX, and of uneven strips.
+  void expect_same_in_a_crowd(const Array& x, const Array& out) const {
+    const auto crowd = [](const Array& rows) {
+      Array copies{135, rows.width};
+      for (int r = 0; r < copies.rows; ++r) std::copy_n(rows[r % rows.rows], rows.width, copies[r]);
+      return copies;
+    };
+    expect_same_bits(multiply(subject_.alone, {crowd(x)}), crowd(out), "a larger batch");
+  }
+
  private:
   Subject& subject_;
   Matrix matrix_;
@@ -177,7 +187,8 @@ void check_product(Subject& subject, Format format, ProductShape shape, Random& 
   subject.record("linear_" + name, out.values);
   product.expect_same_in_pieces(x, out);
   product.expect_same_fused(x, random);
-  if (format == Format::bf16 && subject.name.ends_with("avx512_bf16"))
+  if (format == Format::bf16 &&
+      (subject.name.ends_with("avx512_bf16") || subject.name.ends_with("amx")))
     for (float& value : x.values) value = round_to_bf16(value);
   // Half a step of an int8 grid that reaches the sum of two inputs.
   product.expect_right(x, out, code_bits(format) ? 1.0 / 127 : 0);
@@ -275,6 +286,7 @@ void check_gguf_type(Subject& subject, Format format, Random& random) {
   subject.record("gguf_" + name, out.values);
   product.expect_right(x, out, 1.001 / 127);
   product.expect_same_in_pieces(x, out);
+  product.expect_same_in_a_crowd(x, out);
   product.expect_same_fused(x, random);
 }
 
@@ -303,7 +315,7 @@ void check_activations(Subject& subject) {
   }
 }
 
-// The digests of bfloat16 products are kept apart, as one instruction set rounds their inputs.
+// The digests of bfloat16 products are kept apart, as some instruction sets round their inputs.
 std::string topic_of(const char* name, Format format) {
   return std::string(format == Format::bf16 ? "linear" : name) + "_" + kFormatNames[int(format)];
 }

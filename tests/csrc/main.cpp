@@ -14,6 +14,9 @@ extern const Kernels kKernels;
 namespace stretto::emulated_avx512_bf16 {
 extern const Kernels kKernels;
 }
+namespace stretto::emulated_amx {
+extern const Kernels kKernels;
+}
 #endif
 
 namespace stretto::checks {
@@ -25,6 +28,7 @@ std::vector<InstructionSet> all_sets() {
   sets.push_back({"emulated_avx512", &emulated_avx512::kKernels});
   sets.push_back({"emulated_avx512_vnni", &emulated_avx512_vnni::kKernels});
   sets.push_back({"emulated_avx512_bf16", &emulated_avx512_bf16::kKernels});
+  sets.push_back({"emulated_amx", &emulated_amx::kKernels});
 #endif
   return sets;
 }

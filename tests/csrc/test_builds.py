@@ -4,6 +4,7 @@ import pytest
 
 from stretto.backends.native import _core
 from tests.csrc.builds import ADDRESS, CLANG, EMULATED_SETS, HOST, THREAD, check, functions, gcc
+from tests.support.isas import ROUNDING_ISAS
 
 pytestmark = pytest.mark.slow
 
@@ -47,7 +48,7 @@ def test_a_processor_runs_what_it_has_and_nothing_higher(architecture, cpu):
 def kind_of_arithmetic(isa, topic):
     if isa == "portable":
         return "multiply, then add"
-    if isa.endswith("avx512_bf16") and topic == "linear_bf16":
+    if isa.endswith(ROUNDING_ISAS) and topic == "linear_bf16":
         return f"the dot product of {isa}"  # a processor's and the emulated one are not compared
     return "fused multiply-add"
 

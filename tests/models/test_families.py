@@ -10,7 +10,6 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from benchmarks.prose import prose_text
-from stretto.backends.native.device import choose_isa
 from stretto.backends.torch.ops import TorchOps
 from stretto.engine.request import AdapterSource
 from stretto.errors import ModelError
@@ -19,6 +18,7 @@ from stretto.loading.hub import resolve_model
 from stretto.models import registry
 from stretto.text.tokenizer import Tokenizer
 from tests.support.adapters import adapters_for
+from tests.support.isas import keep_inputs_in_float32
 from tests.support.models import (
     FAMILIES,
     Recipe,
@@ -80,8 +80,7 @@ def test_a_family_agrees_with_transformers_in_any_stored_type(
     """The oracle computes in float32, and so must the kernels. Those that round their inputs to
     bfloat16 are held to that arithmetic in `test_linear`, and to a real model in `test_quality`.
     """
-    if choose_isa() == "avx512_bf16":
-        monkeypatch.setenv("STRETTO_ISA", "avx512_vnni")
+    keep_inputs_in_float32(monkeypatch)
     assert_agrees(small_model(family, dtype))
 
 

@@ -7,11 +7,11 @@ import shutil
 import numpy as np
 import pytest
 
-from stretto.backends.native.device import choose_isa
 from stretto.errors import ModelError
 from stretto.models.phi3 import read_phi3
 from stretto.models.qwen3_5 import read_qwen3_5
 from stretto.models.settings import Settings
+from tests.support.isas import keep_inputs_in_float32
 from tests.support.models import random_tokens, reference_logits, stretto_logits
 from tests.support.published import PUBLISHED
 from tests.support.vision import (
@@ -72,8 +72,7 @@ def write(folder, published):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_published_configuration_agrees_with_transformers(tmp_path, monkeypatch, request, name):
-    if choose_isa() == "avx512_bf16":  # which rounds its inputs, and the oracle does not
-        monkeypatch.setenv("STRETTO_ISA", "avx512_vnni")
+    keep_inputs_in_float32(monkeypatch)
     request.addfinalizer(lambda: shutil.rmtree(tmp_path))  # together they take gigabytes
     write(tmp_path, PUBLISHED[name])
     if "vision_config" in PUBLISHED[name].config:

@@ -8,7 +8,6 @@ from functools import cache
 import numpy as np
 import pytest
 
-from stretto.backends.native.device import choose_isa
 from stretto.backends.torch.ops import TorchOps
 from stretto.engine.request import AdapterSource
 from stretto.errors import ModelError
@@ -18,6 +17,7 @@ from stretto.models.encoder import EncoderInput
 from stretto.models.idefics3 import read_idefics3
 from stretto.models.qwen3_vl import Qwen3VLTower, read_qwen3_vl
 from stretto.models.settings import Settings
+from tests.support.isas import keep_inputs_in_float32
 from tests.support.models import FAMILIES, Recipe, edit_config, random_tokens
 from tests.support.vision import (
     LEVELS,
@@ -98,8 +98,7 @@ def edit_section(folder, section, *dropped, **changes):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("family", VISION_FAMILIES)
 def test_a_family_agrees_with_transformers_in_any_stored_type(seeing, monkeypatch, family, dtype):
-    if choose_isa() == "avx512_bf16":  # which would round the inputs
-        monkeypatch.setenv("STRETTO_ISA", "avx512_vnni")
+    keep_inputs_in_float32(monkeypatch)
     assert_agrees(seeing(family, dtype))
 
 

@@ -11,7 +11,7 @@ from stretto.backends.native.device import open_device
 from stretto.stages.speak.layers import Layer, Signal
 
 # Without VNNI, the products save too little to be sure of paying for the rounding of their inputs.
-FAST_ISAS = ("avx_vnni", "avx512_vnni", "avx512_bf16")
+FAST_ISAS = ("avx_vnni", "avx512_vnni", "avx512_bf16", "amx")
 
 # An input is copied and rounded once for each tap, which takes this many outputs to pay for.
 _FEWEST_CHANNELS = 128
