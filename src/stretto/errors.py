@@ -1,5 +1,7 @@
 """The errors that Stretto raises on purpose. Each message says what was wrong and what to do."""
 
+CANCELLED = "request_cancelled"
+
 
 class StrettoError(Exception):
     """The base of every error whose message is meant for users, without a traceback."""
@@ -28,3 +30,14 @@ class RequestError(StrettoError, ValueError):
         super().__init__(message)
         self.param = param
         self.code = code
+
+
+def refusal(name: str, rule: str, value: object) -> RequestError:
+    """For a value that breaks a rule. Its `param` is the field in `field[0]` or `field.part`."""
+    field = name.partition(".")[0].partition("[")[0]
+    return RequestError(f"{name} must {rule}, but is {value!r:.80}.", field)
+
+
+def cancelled() -> RequestError:
+    """For a result whose shape has no way to say that it is only a part."""
+    return RequestError("The request was cancelled.", code=CANCELLED)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
-from stretto.errors import RequestError
+from stretto.errors import RequestError, refusal
 
 GREEDY_BELOW = 1e-5  # a lower temperature is greedy
 MAX_CHOICES = 128
@@ -33,7 +33,7 @@ class LoRARequest:
 
     def __post_init__(self) -> None:
         if not isinstance(self.lora_path, str | os.PathLike) or not os.fspath(self.lora_path):
-            raise _refuse("lora_path", "be the path of a folder", self.lora_path)
+            raise refusal("lora_path", "be the path of a folder", self.lora_path)
 
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class StructuredOutputsParams:
         unset = dict.fromkeys(names) | {"json_object": False}
         given = [name for name in names if getattr(self, name) not in (None, unset[name])]
         if len(given) != 1:
-            raise _refuse(self._FIELD, f"set exactly one of {', '.join(names)}", given)
+            raise refusal(self._FIELD, f"set exactly one of {', '.join(names)}", given)
         (name,) = given
         where, value = f"{self._FIELD}.{name}", getattr(self, name)
         if name == "json":
@@ -68,12 +68,12 @@ class StructuredOutputsParams:
         elif name == "choice":
             object.__setattr__(self, name, value := _items(where, value))
             if not value or not all(map(_is_text, value)):
-                raise _refuse(where, "be a list of at least one string", value)
+                raise refusal(where, "be a list of at least one string", value)
         elif name == "json_object":
             if value is not True:
-                raise _refuse(where, "be true or false", value)
+                raise refusal(where, "be true or false", value)
         elif not _is_text(value):
-            raise _refuse(where, "be a string", value)
+            raise refusal(where, "be a string", value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,26 +117,26 @@ class SamplingParams:
         for name, (kind, low, high, optional) in SAMPLING_NUMBERS.items():
             value = getattr(self, name)
             if value is not None or not optional:
-                self._set(name, _number(name, value, kind, low, high))
+                self._set(name, as_number(name, value, kind, low, high))
         for name in ("stop", "bad_words"):
             self._set(name, _texts(name, getattr(self, name)))
         self._set("stop_token_ids", _token_ids("stop_token_ids", self.stop_token_ids))
         if self.allowed_token_ids is not None:
             self._set("allowed_token_ids", _token_ids("allowed_token_ids", self.allowed_token_ids))
             if not self.allowed_token_ids:
-                raise _refuse("allowed_token_ids", "hold at least one id", [])
+                raise refusal("allowed_token_ids", "hold at least one id", [])
         self._set("logit_bias", _biases(self.logit_bias))
         for name in ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output"):
             if not isinstance(getattr(self, name), bool):
-                raise _refuse(name, "be true or false", getattr(self, name))
+                raise refusal(name, "be true or false", getattr(self, name))
         if not isinstance(self.output_kind, RequestOutputKind):
-            raise _refuse("output_kind", "be a RequestOutputKind", self.output_kind)
+            raise refusal("output_kind", "be a RequestOutputKind", self.output_kind)
         if not isinstance(self.extra_args, dict | None):
-            raise _refuse("extra_args", "be a dict", self.extra_args)
+            raise refusal("extra_args", "be a dict", self.extra_args)
         self._set("extra_args", self.extra_args and dict(self.extra_args))
         self._set("structured_outputs", as_structure(self.structured_outputs))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise _refuse(
+            raise refusal(
                 "min_tokens", f"not exceed max_tokens ({self.max_tokens})", self.min_tokens
             )
 
@@ -164,20 +164,16 @@ SAMPLING_NUMBERS: dict[str, tuple[type, float, float, bool]] = {
 }
 
 
-def _refuse(name: str, rule: str, value: object) -> RequestError:
-    return RequestError(f"{name} must {rule}, but is {value!r:.80}.", name.partition(".")[0])
-
-
-def _number(name: str, value: Any, kind: type, low: float, high: float) -> Any:
+def as_number(name: str, value: Any, kind: type, low: float, high: float) -> Any:
     if kind is int and isinstance(value, float) and value.is_integer():
         value = int(value)  # JSON has one kind of number
     if isinstance(value, bool) or not isinstance(value, Integral if kind is int else Real):
-        raise _refuse(name, "be a whole number" if kind is int else "be a number", value)
+        raise refusal(name, "be a whole number" if kind is int else "be a number", value)
     number: Any = value
     if not low <= number <= high:
         if high == _INT64_MAX and number < low:
-            raise _refuse(name, f"be at least {low}", value)
-        raise _refuse(name, f"be between {low} and {high}", value)
+            raise refusal(name, f"be at least {low}", value)
+        raise refusal(name, f"be between {low} and {high}", value)
     return kind(value)
 
 
@@ -185,14 +181,14 @@ def _items(name: str, values: Any) -> list[Any]:
     if values is None:
         return []
     if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
-        raise _refuse(name, "be a list", values)
+        raise refusal(name, "be a list", values)
     return list(values)
 
 
 def _texts(name: str, values: Any) -> list[str]:
     texts = [values] if isinstance(values, str) else _items(name, values)
     if not all(isinstance(text, str) for text in texts):
-        raise _refuse(name, "be a string or a list of strings", values)
+        raise refusal(name, "be a string or a list of strings", values)
     return [text for text in texts if text]
 
 
@@ -212,9 +208,9 @@ def as_structure(given: Any) -> StructuredOutputsParams | None:
         if not (unknown := [key for key in asked if key not in names]):
             return StructuredOutputsParams(**asked) if asked else None
         if len(unknown) < len(asked):
-            raise _refuse(StructuredOutputsParams._FIELD, f"not have {unknown[0]!r:.80}", given)
+            raise refusal(StructuredOutputsParams._FIELD, f"not have {unknown[0]!r:.80}", given)
     rule = f'have one of the keys {", ".join(names)}, as in {{"json": schema}}'
-    raise _refuse(StructuredOutputsParams._FIELD, rule, given)
+    raise refusal(StructuredOutputsParams._FIELD, rule, given)
 
 
 def _schema_text(name: str, given: Any) -> str:
@@ -231,14 +227,14 @@ def _schema_text(name: str, given: Any) -> str:
 
 
 def _token_ids(name: str, values: Any) -> list[int]:
-    return [_number(name, value, int, 0, _INT64_MAX) for value in _items(name, values)]
+    return [as_number(name, value, int, 0, _INT64_MAX) for value in _items(name, values)]
 
 
 def _biases(biases: Any) -> dict[int, float] | None:
     if biases is None:
         return None
     if not isinstance(biases, Mapping):
-        raise _refuse("logit_bias", "map token ids to numbers", biases)
+        raise refusal("logit_bias", "map token ids to numbers", biases)
     token_ids = _token_ids("logit_bias", list(biases))
     return dict(zip(token_ids, map(_bias, biases.values()), strict=True)) or None
 
@@ -247,4 +243,4 @@ def _bias(value: Any) -> float:
     """As in vLLM and OpenAI's API, it is held to ±100. NaN stays NaN, and is refused."""
     is_number = isinstance(value, Real)
     held = min(max(value, -100), 100) if is_number else value
-    return float(_number("logit_bias", held, float, -100, 100))
+    return float(as_number("logit_bias", held, float, -100, 100))

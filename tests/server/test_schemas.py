@@ -64,3 +64,13 @@ def test_errors(server, validate):
     assert [response.status_code for response in responses] == [400, 404, 500, 404, 405, 403]
     for response in responses:
         validate(response.json(), "ErrorResponse")
+
+
+@pytest.mark.parametrize(
+    ("path", "hint"),
+    [("/chat/completions", "are under /v1"), ("/v1/v1/messages", "leave that off its base URL")],
+)
+def test_a_wrong_base_url_is_explained(server, path, hint):
+    response = server.http.post(path, json={})
+    assert response.status_code == 404
+    assert hint in response.json()["error"]["message"]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from stretto.engine.request import Request, StepResult, Update
-from stretto.errors import EngineError, RequestError, StrettoError
+from stretto.errors import EngineError, StrettoError, cancelled
 from stretto.front.intake import Intake
 from stretto.front.open_request import OpenRequest
 from stretto.front.record import RequestRecord
@@ -166,7 +166,7 @@ class AsyncEngine:
                 self._start(series)
                 series.notify()
                 await series.round_ended()
-            raise RequestError("The request was cancelled.", code="request_cancelled")
+            raise cancelled()
         except Exception as error:
             if not isinstance(error, StrettoError):
                 logger.exception("Request %.200r failed.", series.client_id)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from threading import Event
 from typing import TYPE_CHECKING, Any
 
-from stretto.errors import ModelError, RequestError
+from stretto.errors import ModelError, RequestError, cancelled
 from stretto.front.prompts import EncodedPrompt, RawPrompt
 from stretto.media.images.access import Access
 from stretto.media.images.family import Family, Layout
@@ -121,7 +121,7 @@ class Album:
     def _while_wanted(self, pictures: Iterable["Picture"]) -> Iterator["Picture"]:
         for picture in pictures:
             if self._abandoned and self._abandoned.is_set():
-                raise RequestError("The request was cancelled.", code="request_cancelled")
+                raise cancelled()
             yield picture
 
 

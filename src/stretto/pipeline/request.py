@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from stretto.errors import RequestError
+from stretto.errors import RequestError, cancelled
 from stretto.front.prompts import Message
 from stretto.media.images.access import Access
 from stretto.media.images.picture import open_pictures
@@ -58,7 +58,7 @@ def read_images(
         image.info = {"detail": picture.part.detail}
         images.append(image)
         if abandoned and abandoned.is_set():
-            raise RequestError("The request was cancelled.", code="request_cancelled")
+            raise cancelled()
     return images
 
 

@@ -8,7 +8,7 @@ from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
-from stretto.errors import EngineError, RequestError, StageError, StrettoError
+from stretto.errors import CANCELLED, EngineError, RequestError, StageError, StrettoError
 from stretto.front.intake import check_options
 from stretto.front.prompts import Message
 from stretto.media.values import size_bytes
@@ -19,7 +19,6 @@ from stretto.pipeline.graph import Graph, Stage, read_params
 from stretto.pipeline.history import recall
 from stretto.pipeline.leg import Edge, Leg, check_whole
 from stretto.pipeline.nodes.generate import GenerateNode
-from stretto.pipeline.nodes.node import CANCELLED
 from stretto.pipeline.nodes.transcribe import TranscribeNode
 from stretto.pipeline.pieces import is_preview, make_piece, merge, piece_bytes, value_of
 from stretto.pipeline.request import PipelineRequest

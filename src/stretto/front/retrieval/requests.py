@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stretto.engine.request import AdapterSource, Request
-from stretto.errors import EngineError, RequestError
+from stretto.errors import EngineError, cancelled
 from stretto.front.codec import Codec
 from stretto.front.internal import GREEDY, open_internal
 from stretto.front.open_request import OpenRequest
@@ -44,7 +44,7 @@ def vector_of(request: OpenRequest) -> Vector:
         raise error
     vector: Vector | None = record.multimodal_output.get("pooled")
     if vector is None:
-        raise RequestError("The request was cancelled.", code="request_cancelled")
+        raise cancelled()
     if not np.isfinite(vector).all():
         raise EngineError("The model gave values that are not numbers. Check its weights.")
     return vector

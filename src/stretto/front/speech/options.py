@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from stretto.errors import RequestError
+from stretto.errors import refusal
 from stretto.front.intake import check_options
 from stretto.params import SamplingParams, as_structure
 
@@ -23,13 +23,10 @@ class SpeechOptions:
     def __post_init__(self) -> None:
         for name in ("language", "prompt"):
             if not isinstance(getattr(self, name), str | None):
-                raise self._refuse(name, "text")
+                raise refusal(name, "be text", getattr(self, name))
         if self.task not in ("transcribe", "translate"):
-            raise self._refuse("task", '"transcribe" or "translate"')
+            raise refusal("task", 'be "transcribe" or "translate"', self.task)
         if not (isinstance(self.temperature, Real) and 0 <= self.temperature <= 1):
-            raise self._refuse("temperature", "between 0 and 1")
+            raise refusal("temperature", "be between 0 and 1", self.temperature)
         check_options(SamplingParams(seed=self.seed), self.priority, self.cache_salt)
         object.__setattr__(self, "structured_outputs", as_structure(self.structured_outputs))
-
-    def _refuse(self, name: str, rule: str) -> RequestError:
-        return RequestError(f"{name} must be {rule}, but is {getattr(self, name)!r:.80}.", name)

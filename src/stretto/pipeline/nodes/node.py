@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, aclosing
 from typing import Any, Generic, TypeVar
 
 from stretto.engine.request import AdapterSource
-from stretto.errors import RequestError
+from stretto.errors import RequestError, cancelled
 from stretto.front.async_engine import AsyncEngine
 from stretto.front.jobs import OpenJob
 from stretto.front.record import RequestRecord
@@ -23,7 +23,6 @@ _P = TypeVar("_P")
 
 Pieces = AsyncGenerator[OmniRequestOutput, None]
 
-CANCELLED = "request_cancelled"  # the code of the error by which a stage says so
 UNKNOWN_PARAM = "unknown_parameter"  # a code too, as at OpenAI
 
 
@@ -82,7 +81,7 @@ def raise_if_ended_early(record: RequestRecord) -> None:
     if error := record.exception():
         raise error
     if record.status is RequestStatus.CANCELLED:
-        raise RequestError("The request was cancelled.", code=CANCELLED)
+        raise cancelled()
 
 
 async def converse(

@@ -8,7 +8,7 @@ from PIL.Image import Image
 from starlette.requests import Request
 from starlette.responses import Response
 
-from stretto.errors import RequestError
+from stretto.errors import RequestError, cancelled
 from stretto.outputs import OmniRequestOutput
 from stretto.pipeline.request import PipelineRequest
 from stretto.pipeline.run import Run
@@ -17,7 +17,6 @@ from stretto.server.media.pictures import ImageFormat, as_base64, as_data_url
 from stretto.server.reading.fields import read_body, receive_fields
 from stretto.server.reading.unsupported import Refusals, refuse_listed
 from stretto.server.router import Router
-from stretto.server.sending.errors import cancelled
 from stretto.server.sending.events import event
 from stretto.server.sending.responses import JSONResponse
 from stretto.server.sending.run_delivery import RunDelivery

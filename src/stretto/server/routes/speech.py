@@ -8,7 +8,7 @@ import numpy as np
 from starlette.requests import Request
 from starlette.responses import Response
 
-from stretto.errors import RequestError
+from stretto.errors import RequestError, cancelled
 from stretto.media.sound_encoders import MEDIA_TYPES, SoundEncoder, SoundFormat, encode_sound
 from stretto.outputs import OmniRequestOutput
 from stretto.pipeline.nodes.speak import SpeakNode
@@ -20,7 +20,6 @@ from stretto.server.media.voices import Voice, choose_speaker, is_named, sound_f
 from stretto.server.reading.fields import read_body, receive_fields
 from stretto.server.reading.unsupported import Refusals, refuse_listed
 from stretto.server.router import Router
-from stretto.server.sending.errors import cancelled
 from stretto.server.sending.events import DONE, event
 from stretto.server.sending.run_delivery import RunDelivery
 from stretto.server.served.catalogue import Catalogue

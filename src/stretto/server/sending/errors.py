@@ -72,11 +72,6 @@ def error_response(scope: Scope, error: HTTPError) -> Response:
     return JSONResponse(body, error.status, headers)
 
 
-def cancelled() -> RequestError:
-    """For a reply whose shape has no way to say that it is only a part."""
-    return RequestError("The request was cancelled.", code="request_cancelled")
-
-
 def _own_path(scope: Scope) -> str:
     """Without the prefix under which a cluster has mounted the server."""
     path: str = scope["path"]
@@ -103,6 +98,8 @@ def _translate(request: Request, error: Exception) -> HTTPError:
         return as_http(error)
     path = _own_path(request.scope)
     hint = "" if path.startswith("/v1/") else " OpenAI's routes are under /v1."
+    if path.startswith("/v1/v1/"):
+        hint = " This client adds /v1 itself, so leave that off its base URL."
     return HTTPError(error.status_code, f"{error.detail}: {request.method} {path:.200}.{hint}")
 
 

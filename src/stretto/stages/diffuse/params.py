@@ -3,10 +3,10 @@
 import re
 import secrets
 from dataclasses import dataclass, replace
-from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Literal
 
-from stretto.errors import RequestError
+from stretto.errors import RequestError, refusal
+from stretto.params import as_number
 
 MAX_IMAGES = 10
 MAX_PREVIEWS = 3
@@ -44,14 +44,14 @@ class ImageParams:
         for name, (kind, low, high, optional) in _NUMBERS.items():
             value = getattr(self, name)
             if value is not None or not optional:
-                object.__setattr__(self, name, _number(name, value, kind, low, high))
+                object.__setattr__(self, name, as_number(name, value, kind, low, high))
         size = self.size
         if size is not None and not (
             isinstance(size, str) and (size == "auto" or _SIZE.fullmatch(size))
         ):
-            raise _refuse("size", "be 'auto' or a width and height such as '512x512'", size)
+            raise refusal("size", "be 'auto' or a width and height such as '512x512'", size)
         if not isinstance(self.output_type, str) or self.output_type not in ("image", "latents"):
-            raise _refuse("output_type", "be 'image' or 'latents'", self.output_type)
+            raise refusal("output_type", "be 'image' or 'latents'", self.output_type)
 
     @property
     def width_and_height(self) -> tuple[int, int]:
@@ -113,7 +113,7 @@ class ImageTraits:
         steps = resolved.num_inference_steps
         if steps and not self.least_steps <= steps <= self.most_steps:
             rule = f"be between {self.least_steps} and {self.most_steps} for this model"
-            raise _refuse("num_inference_steps", rule, steps)
+            raise refusal("num_inference_steps", rule, steps)
         if resolved.size != own_size:
             self._check_size(resolved, own_size)
         return resolved
@@ -131,16 +131,12 @@ class ImageTraits:
             )
         else:
             return
-        raise _refuse("size", rule, params.size)
-
-
-def _refuse(name: str, rule: str, value: object) -> RequestError:
-    return RequestError(f"{name} must {rule}, but is {value!r:.80}.", name)
+        raise refusal("size", rule, params.size)
 
 
 def _check_text(name: str, text: object) -> None:
     if not isinstance(text, str):
-        raise _refuse(name, "be a string", text)
+        raise refusal(name, "be a string", text)
     if len(text) > MAX_PROMPT_CHARS:
         raise RequestError(
             f"{name} must have at most {MAX_PROMPT_CHARS:,} characters, but has {len(text):,}.",
@@ -151,14 +147,3 @@ def _check_text(name: str, text: object) -> None:
             f"{name} has a lone surrogate at character {surrogate.start()}: send valid Unicode.",
             name,
         )
-
-
-def _number(name: str, value: Any, kind: type, low: int, high: int) -> Any:
-    if kind is int and isinstance(value, float) and value.is_integer():
-        value = int(value)  # JSON has one kind of number
-    if isinstance(value, bool) or not isinstance(value, Integral if kind is int else Real):
-        raise _refuse(name, "be a whole number" if kind is int else "be a number", value)
-    number: Any = value
-    if not low <= number <= high:
-        raise _refuse(name, f"be between {low} and {high}", value)
-    return kind(value)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from stretto.errors import RequestError
+from stretto.errors import RequestError, refusal
 
 logger = logging.getLogger("stretto")
 
@@ -63,7 +63,7 @@ def read_tools(tools: object) -> list[Tool]:
 def read_choice(tools: list[Tool], choice: object, parallel: object) -> ToolChoice | None:
     """`None` if the answer may call nothing."""
     if not isinstance(parallel, bool | None):
-        raise _refuse("parallel_tool_calls", "be true or false", parallel)
+        raise refusal("parallel_tool_calls", "be true or false", parallel)
     is_parallel = parallel is not False
     match choice:
         case "none":
@@ -96,19 +96,19 @@ def _find(tools: list[Tool], named: object) -> Tool:
                 "tool_choice",
             )
     rule = 'be none, auto, required or like {"type": "function", "function": {"name": "search"}}'
-    raise _refuse("tool_choice", rule, named)
+    raise refusal("tool_choice", rule, named)
 
 
 def _read_list(tools: object, where: str, hosted: list[str], prefix: str = "") -> Iterator[Tool]:
     """Adds to `hosted` the type of each tool that it leaves out."""
     if not isinstance(tools, list | tuple) or not all(isinstance(t, Mapping) for t in tools):
-        raise _refuse(where, "be a list of objects", tools)
+        raise refusal(where, "be a list of objects", tools)
     for index, tool in enumerate(tools):
         kind, place = tool.get("type") or "function", f"{where}[{index}]"
         if not isinstance(kind, str):
-            raise _refuse(f"{place}.type", "be a string", kind)
+            raise refusal(f"{place}.type", "be a string", kind)
         if kind != "function" and "function" in tool and tool["function"]:
-            raise _refuse(f"{place}.type", 'be "function", since it has one', kind)
+            raise refusal(f"{place}.type", 'be "function", since it has one', kind)
         if kind not in ("function", "custom", "namespace"):
             hosted.append(kind)
             continue
@@ -117,23 +117,23 @@ def _read_list(tools: object, where: str, hosted: list[str], prefix: str = "") -
         if kind != "namespace":
             yield _read_tool(prefix + name, fields, kind == "custom", place)
         elif prefix:
-            raise _refuse(f"{place}.type", "be function or custom, inside a namespace", kind)
+            raise refusal(f"{place}.type", "be function or custom, inside a namespace", kind)
         else:
             yield from _read_list(fields.get("tools"), f"{place}.tools", hosted, f"{name}.")
 
 
 def _read_name(fields: object, where: str) -> str:
     if not isinstance(fields, Mapping) or not isinstance(name := fields.get("name"), str):
-        raise _refuse(where, f"have a name, as in {_EXAMPLE}", fields)
+        raise refusal(where, f"have a name, as in {_EXAMPLE}", fields)
     if not (_NAME.fullmatch(name) and name.isprintable()):
         rule = 'have a name of 1 to 256 printable characters, with no ", \\, [ or outer space'
-        raise _refuse(where, rule, name)
+        raise refusal(where, rule, name)
     return name
 
 
 def _read_tool(name: str, fields: Mapping[str, Any], is_custom: bool, where: str) -> Tool:
     if not isinstance(description := fields.get("description") or "", str):
-        raise _refuse(where, "have text as its description", description)
+        raise refusal(where, "have text as its description", description)
     if is_custom:
         text = _input_schema(fields.get("format"), where)
         schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
@@ -141,7 +141,7 @@ def _read_tool(name: str, fields: Mapping[str, Any], is_custom: bool, where: str
     given = fields.get("parameters") or fields.get("input_schema")  # as Anthropic has it
     schema = given or {"type": "object", "properties": {}}
     if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
-        raise _refuse(where, 'have a JSON schema of "type": "object" as its parameters', schema)
+        raise refusal(where, 'have a JSON schema of "type": "object" as its parameters', schema)
     return Tool(name, description, dict(schema))
 
 
@@ -156,10 +156,6 @@ def _input_schema(format: object, where: str) -> dict[str, str]:
         case {"syntax": "lark", "definition": str(grammar)}:
             # No grammar can be enforced through a JSON string's escapes, so the model is told it.
             return {"type": "string", "description": f"Text in this Lark grammar:\n{grammar}"}
-    raise _refuse(
+    raise refusal(
         where, "have a format of text, or a grammar whose syntax is regex or lark", format
     )
-
-
-def _refuse(where: str, rule: str, value: object) -> RequestError:
-    return RequestError(f"{where} must {rule}, but is {value!r:.80}.", where.partition("[")[0])
