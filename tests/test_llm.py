@@ -52,7 +52,7 @@ def test_llm_needs_none_of_the_servers_libraries(smollm):
         f"import stretto; stretto.LLM({str(smollm)!r})"
         ".generate('a', stretto.SamplingParams(max_tokens=1))"
     )
-    assert not modules & {"msgspec", "fastapi", "uvicorn", "typer", "torch"}
+    assert not modules & {"msgspec", "starlette", "uvicorn", "typer", "torch"}
 
 
 def test_the_keywords_are_the_configs_fields():

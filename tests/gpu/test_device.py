@@ -116,7 +116,7 @@ def test_a_model_that_does_not_fit_is_refused_with_both_numbers(small_model, mon
 _WITHOUT_THE_REST = """
 import sys
 for name in (
-    "stretto.backends.native._core msgspec gguf llguidance av fastapi uvicorn pytest peft PIL "
+    "stretto.backends.native._core msgspec gguf llguidance av starlette uvicorn pytest peft PIL "
     "soundfile soxr psutil prometheus_client hypothesis accelerate"
 ).split():
     sys.modules[name] = None

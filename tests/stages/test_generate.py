@@ -146,7 +146,7 @@ stage.add(Request("a", [1, 2, 3], SamplingParams(temperature=0, max_tokens=8)))
 while stage.launch():
     print(*stage.land().updates[0].token_ids)
 """
-_SERVER = ["fastapi", "starlette", "pydantic", "uvicorn", "uvloop", "msgspec", "typer", "rich"]
+_SERVER = ["starlette", "pydantic", "uvicorn", "uvloop", "msgspec", "typer", "rich"]
 
 
 @pytest.mark.parametrize(
