@@ -12,7 +12,16 @@ from typer.testing import CliRunner
 from stretto.cli.app import app
 
 COMMANDS = get_command(app).commands
-HEAVY = {"numpy", "tokenizers", "fastapi", "huggingface_hub", "asyncio", "rich", "msgspec", "httpx"}
+HEAVY = {
+    "numpy",
+    "tokenizers",
+    "starlette",
+    "huggingface_hub",
+    "asyncio",
+    "rich",
+    "msgspec",
+    "httpx",
+}
 
 
 def test_flags_are_listed_once_under_their_titles():
@@ -22,6 +31,12 @@ def test_flags_are_listed_once_under_their_titles():
     assert "--api-key" in sections["Access"]
     listed = re.findall(r"^  (?:-\w, )?(--[\w-]+)", "".join(sections.values()), re.MULTILINE)
     assert sorted(listed) == sorted([*flags_of("serve"), "--help"])
+
+
+def test_the_commands_are_summed_up_in_whole_sentences():
+    commands = CliRunner().invoke(app, ["--help"]).stdout.partition("Commands:")[2]
+    assert "or run a pipeline once." in " ".join(commands.split())
+    assert "..." not in commands
 
 
 @pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)])

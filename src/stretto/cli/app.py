@@ -25,7 +25,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "bench": bench.bench,
 }
 for name, command in _COMMANDS.items():
-    app.command(name, cls=Command)(command)
+    summary = (command.__doc__ or "").partition("\n")[0]  # left to itself, Typer cuts it short
+    app.command(name, cls=Command, short_help=summary)(command)
 
 
 def _print_version(asked: bool) -> None:

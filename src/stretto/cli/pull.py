@@ -14,7 +14,7 @@ def pull(
     models: Annotated[
         list[str],
         typer.Argument(
-            metavar="MODEL...",
+            metavar="MODEL",
             help="A hub id, REPO:Q4_K_M, a voice as REPO:NAME, or a pipeline's .toml file.",
         ),
     ],

@@ -23,7 +23,7 @@ def serve(
     config: EngineConfig,
     models: Annotated[
         list[str] | None,
-        typer.Argument(metavar="MODEL...", help=f"{MODEL_HELP} Also a voice, as REPO:NAME."),
+        typer.Argument(metavar="MODEL", help=f"{MODEL_HELP} Also a voice, as REPO:NAME."),
     ] = None,
     pipeline: Annotated[
         list[Path] | None,

@@ -159,7 +159,7 @@ class Supervisor:
         if not self._patience.bears(death, has_suspects=bool(present)):
             self._give_up(str(death))
             return
-        logger.error("%s Starting another, for %d open requests.", death, len(owners))
+        logger.error("%s Starting another. Open requests: %d.", death, len(owners))
         if culprit := self._blame.weigh(death, present, owners):
             logger.error("One request has done that more than once, and is failed.")
             owners[culprit].fail(culprit, _sentence(death))
