@@ -12,7 +12,15 @@ import pytest
 
 from stretto.config import EngineConfig
 from tests.server.harness import BODIES, COMPLETIONS, MODEL, serving_on_a_thread, wait_for
-from tests.support.encoders import POSITIONS, TEXTS, WIDTH, embeddings, open_llm, write_tokenizer
+from tests.support.encoders import (
+    POSITIONS,
+    TEXTS,
+    WIDTH,
+    embeddings,
+    open_llm,
+    save_with_modules,
+    write_tokenizer,
+)
 
 ROUTE = "/v1/embeddings"
 FULL = "a " * (POSITIONS - 2)
@@ -200,3 +208,18 @@ def test_a_decoder_generates_and_embeds_in_one_server(small_model, tmp_path):
         reply = both.openai.embeddings.create(model=MODEL, input=TEXTS)
     assert answer["usage"]["completion_tokens"] == 1
     assert np.array_equal(vectors(reply), embeddings(open_llm(tmp_path), TEXTS))
+
+
+def test_a_model_that_does_not_normalise_is_normalised_on_request(small_encoder, tmp_path):
+    from sentence_transformers.sentence_transformer.modules import Pooling
+
+    save_with_modules(tmp_path, small_encoder(), Pooling(WIDTH))
+    with serving_on_a_thread(EngineConfig(str(tmp_path), threads=1)) as raw:
+        plain, *scaled = (
+            vectors(raw.openai.embeddings.create(model=MODEL, input=TEXTS, extra_body=fields))
+            for fields in ({}, {"use_activation": True}, {"normalize": True})
+        )
+    lengths = np.linalg.norm(plain, axis=1, keepdims=True)
+    assert not np.isclose(lengths, 1, atol=0.01).any()
+    for each in scaled:
+        np.testing.assert_allclose(each, plain / lengths, atol=1e-6)
