@@ -37,7 +37,7 @@ Every family that Stretto serves, crossed with every feature. `pytest tests/comp
 models with random weights and on one real voice. `python -m tests.composition` writes this page from those tests.
 
 {WORKS} works; {NO_SENSE} makes no sense; {UNSUPPORTED} would make sense, and is not supported. Results are compared bit for bit, but for
-images, whose pixels may differ by 2 of 255.
+images, whose pixels may differ by 2 of 255. A voice's noise has no seed, so it is turned off.
 """  # noqa: E501
 
 
