@@ -103,7 +103,7 @@ class AdapterLogitsProcessor(native.AdapterLogitsProcessor, LogitsProcessor):
 
     def __init__(self, vllm_config: VllmConfig, device: torch.device, is_pin_memory: bool) -> None:
         super().__init__(vllm_config, device, is_pin_memory)
-        self.req_info = self.states
+        self.req_info = self._states
 
 
 class _Bridge(native.LogitsProcessor):

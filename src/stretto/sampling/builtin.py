@@ -17,16 +17,16 @@ class MinP(RowStateProcessor[float]):
     def is_argmax_invariant(self) -> bool:
         return True
 
-    def new_state(
+    def _new_state(
         self, params: SamplingParams, prompt_ids: list[int], output_ids: list[int]
     ) -> float | None:
         return math.log(params.min_p) if params.min_p else None
 
     def apply(self, logits: Array) -> Array:
-        if self.states:
-            module, places = library(logits), indices(list(self.states), logits)
+        if self._states:
+            module, places = library(logits), indices(list(self._states), logits)
             rows = logits[places]
-            least = module.amax(rows, 1) + floats(list(self.states.values()), logits)
+            least = module.amax(rows, 1) + floats(list(self._states.values()), logits)
             rows[rows < least[:, None]] = -math.inf
             logits[places] = rows
         return logits
@@ -36,13 +36,13 @@ class LogitBias(RowStateProcessor[dict[int, float]]):
     def is_argmax_invariant(self) -> bool:
         return False
 
-    def new_state(
+    def _new_state(
         self, params: SamplingParams, prompt_ids: list[int], output_ids: list[int]
     ) -> dict[int, float] | None:
         return params.logit_bias
 
     def apply(self, logits: Array) -> Array:
-        for index, biases in self.states.items():
+        for index, biases in self._states.items():
             logits[index][indices(list(biases), logits)] += floats(list(biases.values()), logits)
         return logits
 
@@ -53,13 +53,13 @@ class MinTokens(RowStateProcessor[tuple[SamplingParams, list[int]]]):
     def is_argmax_invariant(self) -> bool:
         return False
 
-    def new_state(
+    def _new_state(
         self, params: SamplingParams, prompt_ids: list[int], output_ids: list[int]
     ) -> tuple[SamplingParams, list[int]] | None:
         return (params, output_ids) if params.min_tokens and params.stop_token_ids else None
 
     def apply(self, logits: Array) -> Array:
-        for index, (params, output_ids) in self.states.items():
+        for index, (params, output_ids) in self._states.items():
             if len(output_ids) < params.min_tokens:
                 forbid(logits[index], params.stop_token_ids or [])
         return logits
@@ -93,7 +93,7 @@ class Penalties(RowStateProcessor[_History]):
     def is_argmax_invariant(self) -> bool:
         return False
 
-    def new_state(
+    def _new_state(
         self, params: SamplingParams, prompt_ids: list[int], output_ids: list[int]
     ) -> _History | None:
         repetition = params.repetition_penalty not in (None, 1)
@@ -103,7 +103,7 @@ class Penalties(RowStateProcessor[_History]):
 
     def apply(self, logits: Array) -> Array:
         """All rows at once, since a GPU pays for each call."""
-        if not (histories := list(self.states.values())):
+        if not (histories := list(self._states.values())):
             return logits
         for history in histories:
             history.catch_up()
@@ -114,7 +114,7 @@ class Penalties(RowStateProcessor[_History]):
         ]
         repetition, frequency, presence = np.array(settings, np.float32).repeat(lengths, 0).T
         counts = np.concatenate([history.counts for history in histories])
-        rows = indices(np.repeat(list(self.states), lengths), logits)
+        rows = indices(np.repeat(list(self._states), lengths), logits)
         columns = indices(np.concatenate([history.token_ids for history in histories]), logits)
         factors, costs = floats([repetition, counts * frequency + (counts > 0) * presence], logits)
         values = logits[rows, columns]

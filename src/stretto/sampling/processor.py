@@ -103,18 +103,18 @@ def process_dict_updates(
 
 
 class RowStateProcessor(LogitsProcessor, Generic[State]):
-    """Keeps `states`, by row, for just the rows that it has work for."""
+    """Keeps a state, by row, for just the rows that it has work for."""
 
     def __init__(self, config: ProcessorConfig, device: Any, is_pin_memory: bool) -> None:
-        self.states: dict[int, State] = {}
+        self._states: dict[int, State] = {}
 
     @abstractmethod
-    def new_state(
+    def _new_state(
         self, params: SamplingParams, prompt_ids: list[int], output_ids: list[int]
     ) -> State | None: ...
 
     def update_state(self, batch_update: BatchUpdate | None) -> None:
-        process_dict_updates(self.states, batch_update, self.new_state)
+        process_dict_updates(self._states, batch_update, self._new_state)
 
 
 class AdapterLogitsProcessor(RowStateProcessor[Callable[[Array], Array]]):
@@ -124,7 +124,7 @@ class AdapterLogitsProcessor(RowStateProcessor[Callable[[Array], Array]]):
     def new_req_logits_processor(self, params: SamplingParams) -> Callable[..., Array] | None:
         """`None`, or a callable of `(output_ids, row)` or `(prompt_ids, output_ids, row)`."""
 
-    def new_state(
+    def _new_state(
         self, params: SamplingParams, prompt_ids: list[int], output_ids: list[int]
     ) -> Callable[[Array], Array] | None:
         function = self.new_req_logits_processor(params)
@@ -135,7 +135,7 @@ class AdapterLogitsProcessor(RowStateProcessor[Callable[[Array], Array]]):
         return partial(function, output_ids)
 
     def apply(self, logits: Array) -> Array:
-        for index, function in self.states.items():
+        for index, function in self._states.items():
             row = logits[index]
             result = function(row)
             if result is None:  # numpy would store it as a row of NaN
