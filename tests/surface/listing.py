@@ -5,6 +5,7 @@ and `name@0` an argument that may be given by position. `!name` is one that call
 """
 
 import dataclasses
+import dis
 import enum
 import inspect
 import tomllib
@@ -57,6 +58,7 @@ def describe_class(path, cls):
     own = [base for base in cls.__mro__ if base.__module__ != "builtins"]
     names = {name for base in own for name in vars(base) if name[0] != "_" or name in _PROTOCOLS}
     names |= set(getattr(cls, "__dataclass_fields__", ())) - {"_FIELD", "_multimodal_output"}
+    names |= {name for base in own for name in _assigned_by(vars(base).get("__init__"))}
     bases = cls.__mro__[1:-2] if issubclass(cls, Exception) else ()
     yield path, [*names, *(f"is:{base.__name__}" for base in bases)]
     yield path, [f"!{name}" for name in getattr(cls, "__abstractmethods__", ())]
@@ -65,6 +67,12 @@ def describe_class(path, cls):
     for name in names - _PROTOCOLS:
         if inspect.isfunction(member := getattr(cls, name, None)) or inspect.ismethod(member):
             yield from describe_function(f"{path}.{name}", member)
+
+
+def _assigned_by(method):
+    """The public attributes that it sets."""
+    steps = dis.get_instructions(method) if inspect.isfunction(method) else ()
+    return {each.argval for each in steps if each.opname == "STORE_ATTR" and each.argval[0] != "_"}
 
 
 def describe_function(path, function):
