@@ -5,7 +5,7 @@ import pytest
 from stretto import ConfigError
 from stretto.cluster import build_app
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
 
 @pytest.mark.parametrize(

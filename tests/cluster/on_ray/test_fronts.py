@@ -7,7 +7,7 @@ import pytest
 
 from stretto import EngineError
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
 
 class Call:
