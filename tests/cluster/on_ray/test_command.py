@@ -99,9 +99,10 @@ def test_its_ray_calls_nobody_asks_for_a_token_and_leaves_nothing(writer, tmp_pa
         log.open("w") as stderr,
         subprocess.Popen([*traced, "-s", "0", "-o", calls, *serve], stderr=stderr) as tracer,
     ):
-        (front,) = wait_for(psutil.Process(tracer.pid).children)
         try:
             server = Server(tracer, log)
+            # Not sooner, since strace begins with short-lived children of its own.
+            (front,) = psutil.Process(tracer.pid).children()
             server.answer(CHAT, model=str(writer()))
             family = front.children(recursive=True)
             (replica,) = (worker.parent() for worker in workers_under(front))
@@ -121,7 +122,8 @@ def test_its_ray_calls_nobody_asks_for_a_token_and_leaves_nothing(writer, tmp_pa
             )
             folder = Path(gcs.environ()["HOME"])
         finally:
-            front.terminate()
+            for child in psutil.Process(tracer.pid).children():
+                child.terminate()
     assert (tracer.returncode, folder.exists()) == (0, False)
     assert all(map(has_exited, family))
     reached = re.findall(r'sin6?_port=htons\((\d+)\).*?"([^"]+)"', calls.read_text())
