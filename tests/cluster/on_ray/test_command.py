@@ -80,6 +80,12 @@ def test_it_runs_on_a_ray_that_is_tuned_for_throughput(writer, monkeypatch):
         assert read_all(server, streams(4)) == expected
 
 
+def test_other_programs_get_no_priority_over_a_replica(writer):
+    with serving(writer(), *SMALL, "--replicas", "1") as server:
+        (worker,) = workers_under(server.process)
+        assert worker.nice() == psutil.Process().nice()
+
+
 def test_a_chats_turns_find_their_prefix(writer):
     with serving(writer(), *SMALL, "--replicas", "2") as server:
         wait_for(lambda: total(server, "replicas") == 2)

@@ -61,6 +61,8 @@ def _local_ray(cpus: float, gpus: float, store_bytes: int | None) -> Iterator[No
     with _private_folder() as home:
         own_home = str(Path.home())
         os.environ.update(quiet_environment(Path(home)))
+        # At Ray's default of 15, any busy program would leave a replica a thirtieth of a core.
+        os.environ.setdefault("RAY_worker_niceness", "0")
         try:
             with _connected(
                 address="local",
