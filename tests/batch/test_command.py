@@ -18,7 +18,8 @@ from tests.worker.puppet import PUPPET
 
 SLOW = {"extra_args": {"first_token_delay_s": 0.01}}
 # They differ from one asking to the next, or by what was asked before.
-PASSING = {"id", "created", "created_at", "prompt_tokens_details", "input_tokens_details"}
+TIMES = {"created", "created_at", "completed_at"}
+PASSING = {"id", *TIMES, "prompt_tokens_details", "input_tokens_details"}
 
 
 @pytest.fixture(scope="module")
