@@ -20,6 +20,21 @@ STRETTO_DECLARE(amx)
 STRETTO_DECLARE(neon)
 
 namespace stretto {
+namespace {
+
+bool is_zen5_or_later() {
+#ifdef __x86_64__
+  __builtin_cpu_init();  // which may not have run yet while constants are made
+  unsigned version, b, c, d;
+  if (__builtin_cpu_is("amd") && __get_cpuid(1, &version, &b, &c, &d))
+    return (version >> 8 & 0xf) + (version >> 20 & 0xff) >= 0x1a;  // its family
+#endif
+  return false;
+}
+
+}  // namespace
+
+const bool kStreamsIntoL1 = is_zen5_or_later();
 
 std::vector<InstructionSet> instruction_sets() {
   std::vector<InstructionSet> sets = {{"portable", &portable::kKernels}};

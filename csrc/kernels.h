@@ -45,6 +45,10 @@ struct Product {
   int terms = 1;         // the rows of `inputs` that add up to each row
 };
 
+// Whether this processor reads memory fastest by prefetching into L1. Most keep more reads in
+// flight for L2.
+extern const bool kStreamsIntoL1;
+
 // One module's part of an adapter: delta[column...] = scale * b (a x). Both are in panels:
 // `a` is [rank / 16][inputs][16] and `b` is [outputs / 16][rank][16], padded with zeros. Each panel
 // is followed by 16 floats, which multiply its lanes.
