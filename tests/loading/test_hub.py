@@ -124,6 +124,16 @@ def test_a_quantised_model_needs_no_file_beyond_those_of_a_float_one(hub):
     assert sorted(hub.downloads) == sorted(NEEDED)
 
 
+@pytest.mark.parametrize("name", ["model-1.safetensors", "tuned.safetensors.index.json"])
+def test_the_weights_that_the_config_names_are_the_only_ones_downloaded(hub, name):
+    hub.files["config.json"] = json.dumps({"model_type": "llama", "transformers_weights": name})
+    hub.files["tuned.safetensors.index.json"] = '{"weight_map": {"a": "model-1.safetensors"}}'
+    first = hub.resolve(MODEL)
+    assert {n for n in hub.downloads if "safetensors" in n} == {name, "model-1.safetensors"}
+    hub.stop()
+    assert hub.resolve(MODEL) == first | {"used_client": False, "stderr": ""}
+
+
 def test_processors_and_modules_are_downloaded_without_their_other_copies(hub):
     hub.files |= EXTRAS | COPIES
     first = hub.resolve(MODEL)
@@ -335,7 +345,7 @@ def test_a_name_that_ends_in_gguf_is_a_hub_id_if_a_type_follows(hub):
 
 def test_a_local_folder_gives_its_one_gguf_model_or_the_type_asked_for(tmp_path):
     for name in ("tiny-Q4_0.gguf", "mmproj-F16.gguf", "config.json"):
-        (tmp_path / name).touch()
+        (tmp_path / name).write_text("{}")
     assert resolve_model(str(tmp_path)) == tmp_path / "tiny-Q4_0.gguf"
     (tmp_path / "tiny-F16.gguf").touch()
     assert resolve_model(f"{tmp_path}:f16") == tmp_path / "tiny-F16.gguf"
@@ -344,7 +354,7 @@ def test_a_local_folder_gives_its_one_gguf_model_or_the_type_asked_for(tmp_path)
 
 
 def test_a_local_folder_is_checked_and_used(tmp_path):
-    (tmp_path / "config.json").touch()
+    (tmp_path / "config.json").write_text("{}")
     (tmp_path / "model.safetensors").touch()
     checked = []
     assert resolve_model(str(tmp_path), check=checked.append) == tmp_path
@@ -367,6 +377,6 @@ def test_a_local_folder_is_checked_and_used(tmp_path):
 )
 def test_a_bad_path_is_refused(tmp_path, files, name, reason):
     for file in files:
-        (tmp_path / file).touch()
+        (tmp_path / file).write_text("{}")
     with pytest.raises(ModelError, match=reason):
         resolve_model(str(tmp_path / name))

@@ -163,3 +163,27 @@ def test_an_index_without_any_of_its_shards_gives_way_to_the_single_file(small_m
     norm = AutoModelForCausalLM.from_pretrained(tmp_path).model.norm.weight.detach().numpy()
     stored = SafetensorsCheckpoint(tmp_path).read("model.norm.weight", norm.shape)
     assert np.array_equal(stored.to_float32(), norm)
+
+
+@pytest.mark.parametrize("name", ["tuned.safetensors", "tuned.safetensors.index.json"])
+def test_the_weights_that_the_config_names_prevail(small_model, tmp_path, name):
+    from transformers import AutoModelForCausalLM
+
+    shutil.copytree(small_model(), tmp_path, dirs_exist_ok=True)
+    tuned = {key: value + 1 for key, value in load_file(tmp_path / "model.safetensors").items()}
+    save_file(tuned, tmp_path / "tuned.safetensors", {"format": "pt"})
+    index = {"metadata": {}, "weight_map": dict.fromkeys(tuned, "tuned.safetensors")}
+    (tmp_path / "tuned.safetensors.index.json").write_text(json.dumps(index))
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"transformers_weights": name}))
+    norm = AutoModelForCausalLM.from_pretrained(tmp_path).model.norm.weight.detach().numpy()
+    stored = SafetensorsCheckpoint(tmp_path).read("model.norm.weight", norm.shape)
+    assert np.array_equal(stored.to_float32(), norm)
+    assert np.array_equal(norm, tuned["model.norm.weight"].float())
+
+
+@pytest.mark.parametrize("name", ["../model.safetensors", "/model.safetensors", "model.bin", 5])
+def test_a_config_may_name_only_safetensors_in_its_folder(tmp_path, name):
+    (tmp_path / "config.json").write_text(json.dumps({"transformers_weights": name}))
+    with pytest.raises(ModelError, match="transformers_weights is"):
+        SafetensorsCheckpoint(tmp_path)

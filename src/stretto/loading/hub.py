@@ -15,7 +15,7 @@ from stretto.loading.gguf import hub as gguf_hub
 from stretto.loading.gguf.names import DEFAULT_TAGS, choose_model, find_models, is_gguf
 from stretto.loading.modules import MODULE_LIST, list_modules
 from stretto.loading.reading import LIBRARY_SETTINGS, TRANSFORMER_SETTINGS
-from stretto.loading.shards import INDEX, WEIGHTS, weight_files
+from stretto.loading.shards import INDEX, WEIGHTS, starting_files, weight_files
 
 logger = logging.getLogger("stretto")
 
@@ -26,6 +26,7 @@ _SMALL_FILES = (
     _TOKENIZER,
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "generation_config.json",
     "chat_template.jinja",
     "chat_template.json",
@@ -35,7 +36,6 @@ _SMALL_FILES = (
     TRANSFORMER_SETTINGS,
     LIBRARY_SETTINGS,
     MODULE_LIST,
-    INDEX,
 )
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
@@ -118,6 +118,7 @@ def _find_local(model: str, path: Path, tag: str, admit: _Admit) -> Path:
     if tag or (not _has_safetensors(names) and gguf_hub.models_in(path)):
         return path / choose_model(model, gguf_hub.models_in(path), tag, defaults=())
     _require_files(model, names, (_CONFIG,))
+    _require_weights(model, path, lambda name: (path / name).exists())
     return path
 
 
@@ -190,9 +191,14 @@ def _require_files(model: str, names: Collection[str], required: tuple[str, ...]
             raise ModelError(
                 f"{model} has no {name}: name a model as transformers' save_pretrained writes it."
             )
-    if not _has_safetensors(names):
+
+
+def _require_weights(model: str, folder: Path, has: Callable[[str], bool]) -> None:
+    """`folder` holds its config.json."""
+    names = list(filter(None, starting_files(folder)))
+    if not any(map(has, names)):
         raise ModelError(
-            f"{model} has no {WEIGHTS} or {INDEX}: use a copy whose weights are safetensors "
+            f"{model} has no {' or '.join(names)}: use a copy whose weights are safetensors "
             "or GGUF."
         )
 
@@ -204,6 +210,8 @@ def _can_run(snapshot: Path) -> bool:
 def _optional_files(snapshot: Path) -> Iterator[str]:
     """Lazy, so that the modules' list can be fetched before the files that it names are asked."""
     yield from _SMALL_FILES
+    if index := starting_files(snapshot)[1]:
+        yield index
     for module in list_modules(snapshot):
         yield from module.files()
 
@@ -226,6 +234,7 @@ def _unaccounted(snapshot: Path) -> list[str]:
 def _download(model: str, revision: str | None, listing: hub_client.Listing, check: Check) -> Path:
     _require_files(model, listing.sizes, (_CONFIG, _TOKENIZER))
     folder = hub_client.fetch(model, _CONFIG, revision)
+    _require_weights(model, folder, lambda name: name in listing.sizes)
     check(folder)
     for name in _optional_files(folder):
         if name in listing.sizes:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from stretto.errors import ModelError
 from stretto.loading.checkpoint import FLOAT_TYPES, map_bytes
-from stretto.loading.folder import is_in_folder, read_json
+from stretto.loading.folder import is_in_folder, read_json, read_optional_json
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -62,24 +62,42 @@ def _is_shard(name: Any) -> bool:
     return is_in_folder(name) and name.endswith(".safetensors")
 
 
+def starting_files(folder: Path) -> tuple[str, str]:
+    """The single file and the index that may hold the weights. One is empty if it may not."""
+    config = folder / "config.json"
+    name = read_optional_json(config).get("transformers_weights")
+    if name is None:
+        return WEIGHTS, INDEX
+    if _is_shard(name):
+        return name, ""
+    if isinstance(name, str) and _is_shard(name.removesuffix(".index.json")):
+        return "", name
+    raise ModelError(
+        f"In {config}, transformers_weights is {name!r:.80}: name a safetensors file or index in "
+        "the model's folder, or remove it."
+    )
+
+
 def weight_files(folder: Path, offered: Collection[str] | None = None) -> list[str]:
     """`offered` are the files that can be had, if those are not only the ones in `folder`.
 
     Saving a model whole where it lay in shards can leave their index behind, with none of them.
     """
-    if not (folder / INDEX).exists():
-        return [WEIGHTS]
-    shards = sorted(set(read_weight_map(folder / INDEX).values()))
+    single, index = starting_files(folder)
+    if not (folder / index).is_file():
+        return [single or index]
+    shards = sorted(set(read_weight_map(folder / index).values()))
     if offered is None:
-        offered = [name for name in (WEIGHTS, *shards) if (folder / name).is_file()]
-    is_stale = WEIGHTS in offered and not any(name in offered for name in shards)
-    return [WEIGHTS] if is_stale else shards
+        offered = [name for name in (single, *shards) if (folder / name).is_file()]
+    is_stale = single in offered and not any(name in offered for name in shards)
+    return [single] if is_stale else shards
 
 
 def read_entries(folder: Path) -> dict[str, Entry]:
     """Every tensor of every shard. Where two have one, the index says whose counts."""
     headers = {file: read_header(folder / file) for file in weight_files(folder)}
-    files = read_weight_map(folder / INDEX) if len(headers) > 1 else {}
+    _, index = starting_files(folder)
+    files = read_weight_map(folder / index) if len(headers) > 1 else {}
     entries = {name: entry for header in headers.values() for name, entry in header.items()}
     return entries | {n: headers[file][n] for n, file in files.items() if n in headers[file]}
 
