@@ -99,6 +99,29 @@ def test_tokens_declared_only_in_the_config_are_known(tmp_path):
     assert vocabulary.tokenizer.end_token_ids == {new_id}
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        {},
+        {"eos_token": "<|end|>"},
+        {"extra_special_tokens": ["<|end|>"]},
+        {"additional_special_tokens": ["<|end|>"]},
+        {"added_tokens_decoder": {}},
+    ],
+)
+def test_the_older_file_of_added_tokens_is_read_as_transformers_reads_it(tmp_path, config):
+    backend = sentencepiece(prepends=False)
+    size = backend.get_vocab_size()
+    vocabulary = save(tmp_path, backend, **config)
+    added = {"<|end|>": size + 1, "foxglove": size, "<think>": backend.token_to_id("<think>")}
+    (tmp_path / "added_tokens.json").write_text(json.dumps(added))
+    tokenizer, oracle = vocabulary.tokenizer, vocabulary.oracle
+    ids = oracle.encode(text := "a foxglove<|end|> b<think>")
+    assert (size + 1 in ids) == ("added_tokens_decoder" not in config)
+    assert tokenizer.encode(text) == ids
+    assert tokenizer.decode(ids) == oracle.decode(ids, skip_special_tokens=True)
+
+
 @pytest.mark.parametrize("token", ["<|call|>", "<|tool_response>"])
 def test_a_token_at_which_a_model_waits_for_a_tool_is_an_end(tmp_path, token):
     backend = byte_level(adds_bos=False)

@@ -9,6 +9,7 @@ from tokenizers import AddedToken, decoders, pre_tokenizers
 
 from stretto.loading.folder import read_optional_json
 
+_ADDED_TOKENS = "added_tokens.json"
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # For these values of model_type, tokenizer.json has the last word, whatever class is named.
 _WITHOUT_CLASS = ("mistral", "ministral", "mixtral", "phi3", "granitemoehybrid", "smolvlm")
@@ -28,6 +29,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     config = read_optional_json(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in config:  # the older layout
         config |= read_optional_json(folder / "special_tokens_map.json")
+        config[_ADDED_TOKENS] = read_optional_json(folder / _ADDED_TOKENS)
     model_type = str(read_optional_json(folder / "config.json").get("model_type"))
     named = str(config.get("tokenizer_class") or _USUAL_CLASSES.get(model_type, ""))
     kind = "" if model_type.startswith(_WITHOUT_CLASS) else named.partition("Tokenizer")[0]
@@ -79,22 +81,27 @@ def _place_spaces(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> N
 def _add_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
     """Fine-tunes often declare their tokens only in tokenizer_config.json, which then prevails."""
     present = backend.get_added_tokens_decoder()
-    tokens = backend.get_added_tokens_decoder() | {
+    named = list(find_named_tokens(config).values())
+    listed = listed_tokens(config, "extra_special_tokens")
+    listed = listed or listed_tokens(config, "additional_special_tokens")
+    tokens = {
+        token_id: AddedToken(text, special=text in named + listed)
+        for text, token_id in (config.get(_ADDED_TOKENS) or {}).items()
+    }
+    tokens |= backend.get_added_tokens_decoder() | {
         int(token_id): AddedToken(
             entry["content"], **{flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry}
         )
         for token_id, entry in (config.get("added_tokens_decoder") or {}).items()
     }
-    named = list(find_named_tokens(config).values())
     for token in tokens.values():
         if token.content in named:
             token.special = True
     changed = [t for i, t in sorted(tokens.items()) if repr(t) != repr(present.get(i))]
     added = {token.content for token in (*present.values(), *changed)}
-    listed = listed_tokens(config, "extra_special_tokens")
     changed += [
         AddedToken(text, special=True, normalized=False)
-        for text in named + (listed or listed_tokens(config, "additional_special_tokens"))
+        for text in named + listed
         if text not in added and backend.token_to_id(text) is not None
     ]
     if changed:
