@@ -69,6 +69,17 @@ def test_a_sampled_answer_and_its_usage_are_the_chats(server, stream):
     assert reply.usage.input_tokens_details.cached_tokens > 0
 
 
+def test_the_count_is_the_prompts_even_past_the_context(server):
+    fields = {"model": MODEL, "instructions": "Be brief.", "input": ASKED, "tools": [SKY]}
+    count = server.openai.responses.input_tokens.count
+    counted = count(**fields)
+    assert counted.object == "response.input_tokens"
+    assert counted.input_tokens == create(server, False, **fields).usage.input_tokens
+    assert count(**fields | {"instructions": "word " * 300}).input_tokens > 300
+    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
+        count(**fields, previous_response_id="resp_1")
+
+
 def test_the_clients_parse_gives_an_instance_streamed_or_not(server):
     fields = {"input": "Name the capital of France, as JSON.", "text_format": Capital}
     parsed = server.openai.responses.parse(model=MODEL, temperature=0, **fields).output_parsed

@@ -77,6 +77,9 @@ OPERATIONS = {
         {"input": _QUESTION, "max_output_tokens": 16},
         gives=_STREAMS,
     ),
+    "/v1/responses/input_tokens": Operation(
+        "The length of a response's prompt", (ResponsesBody,), {"input": _QUESTION}
+    ),
     "/v1/messages": Operation(
         "The answer to a conversation, in Anthropic's Messages API",
         (MessagesBody,),
